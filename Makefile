@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/rtkernels demo
 
-test: lint
+test: lint .venv/.installed-models
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/.installed-dev
@@ -25,3 +25,10 @@ $(BIN)/python:
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@ .venv/.installed
+
+# The packages that tests/compat runs. Their own requirements would bring an OpenCV that needs a display,
+# so the dev extra lists what they use. mmrotate refuses the newest mmdet, which gets a folder of its own.
+.venv/.installed-models: Makefile .venv/.installed-dev
+	$(BIN)/pip install -q --no-deps mmcv-lite==2.0.1 mmdet==3.1.0 mmrotate==1.0.0rc1 rf-groundingdino==0.3.0
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv/newest-mmdet mmcv-lite==2.1.0 mmdet==3.3.0
+	touch $@
