@@ -1,0 +1,1 @@
+"""Private: arrays, compilation and launching. Knows no operator and no framework."""

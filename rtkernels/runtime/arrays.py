@@ -1,0 +1,180 @@
+"""A framework-free view of someone else's memory, obtained through DLPack."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+Shape = tuple[int, ...]
+
+CPU = "cpu"
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+_DLPACK_DTYPES = {
+    **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{(2, bits): f"float{bits}" for bits in (16, 32, 64)},
+    **{(5, bits): f"complex{bits}" for bits in (64, 128)},
+    (4, 16): "bfloat16",
+    (6, 8): "bool",
+}
+ITEMSIZE = {name: bits // 8 for (_, bits), name in _DLPACK_DTYPES.items()}
+
+_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
+_CUDA_DEVICES = (2, 13)  # device and managed memory
+_DL_TENSOR = struct.Struct("PiiiBBHPPQ").unpack_from
+_INT64S = [struct.Struct(f"{count}q").unpack_from for count in range(65)]
+# One window on the address space: reading through it is several times quicker than ctypes structures.
+_MEMORY = (ctypes.c_char * (2**63 - 1)).from_address(0)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_capsule_is = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+
+
+def dense_strides(shape: Sequence[int]) -> Shape:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size or 1
+    return tuple(strides[::-1])
+
+
+def compute_dtype(*dtypes: str) -> str:
+    """The type that coordinates and sums are kept in."""
+    return "float64" if "float64" in dtypes else "float32"
+
+
+class Array:
+    """Strides count elements. `device` is "cpu" or "cuda:N". `owner` keeps the memory alive."""
+
+    __slots__ = ("address", "device", "dtype", "owner", "read_only", "shape", "strides")
+
+    def __init__(
+        self,
+        address: int,
+        shape: Shape,
+        strides: Shape,
+        dtype: str,
+        device: str = CPU,
+        owner: Any = None,
+        read_only: bool = False,
+    ) -> None:
+        self.address = address
+        self.shape = shape
+        self.strides = strides
+        self.dtype = dtype
+        self.device = device
+        self.owner = owner
+        self.read_only = read_only
+
+    def __repr__(self) -> str:
+        return f"Array({self.dtype}{list(self.shape)} on {self.device})"
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    @property
+    def contiguous(self) -> bool:
+        step = 1
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if stride != step and size != 1:
+                return 0 in self.shape
+            step *= size
+        return True
+
+    def view(self, shape: Shape, strides: Shape | None = None) -> Array:
+        """The same first element under another shape, dense unless `strides` are given."""
+        strides = dense_strides(shape) if strides is None else strides
+        return Array(self.address, shape, strides, self.dtype, self.device, self.owner, self.read_only)
+
+    def permute(self, *axes: int) -> Array:
+        return self.view(tuple([self.shape[a] for a in axes]), tuple([self.strides[a] for a in axes]))
+
+    def extent(self) -> tuple[int, int]:
+        """The first byte and the one past the last."""
+        if not self.size:
+            return self.address, self.address
+        reach = [(n - 1) * step * self.itemsize for n, step in zip(self.shape, self.strides, strict=True)]
+        return (
+            self.address + sum(r for r in reach if r < 0),
+            self.address + sum(r for r in reach if r > 0) + self.itemsize,
+        )
+
+    def numpy(self) -> Any:
+        """A NumPy view of CPU memory. NumPy has no bfloat16, which comes as its uint16 bits."""
+        import numpy as np
+
+        dtype = np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype)
+        if not self.size:
+            return np.empty(self.shape, dtype)
+        first, end = self.extent()
+        memory = np.asarray(_Bytes(self, first, end - first))
+        strides = [stride * dtype.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, dtype, memory, self.address - first, strides)
+
+
+class _Bytes:
+    def __init__(self, owner: Array, address: int, count: int) -> None:
+        self.owner = owner
+        data = (address, owner.read_only)
+        self.__array_interface__ = {"version": 3, "shape": (count,), "typestr": "|u1", "data": data}
+
+
+def _from_dl_tensor(address: int, owner: Any, read_only: bool) -> Array:
+    data, place, index, rank, code, bits, _, shape_at, strides_at, offset = _DL_TENSOR(_MEMORY, address)
+    shape = _INT64S[rank](_MEMORY, shape_at)
+    strides = _INT64S[rank](_MEMORY, strides_at) if strides_at else dense_strides(shape)
+    if place in _HOST_DEVICES:
+        device = CPU
+    elif place in _CUDA_DEVICES:
+        device = f"cuda:{index}"
+    else:
+        raise ValueError(f"got an array on DLPack device type {place}; expected CPU or CUDA memory")
+    dtype = _DLPACK_DTYPES.get((code, bits)) or f"DLPack type {code} of {bits} bits"
+    return Array(data + offset, shape, strides, dtype, device, owner, read_only)
+
+
+def from_capsule(capsule: Any, owner: Any) -> Array:
+    """Read an unversioned DLPack capsule. It is not consumed, so `owner` must hold the memory."""
+    return _from_dl_tensor(_capsule_pointer(capsule, b"dltensor"), owner, False)
+
+
+def from_numpy(array: Any) -> Array:
+    """NumPy's own export refuses bfloat16, and in older releases read-only arrays."""
+    size = array.itemsize
+    read_only = not array.flags.writeable
+    if not array.dtype.isnative or any(stride % size for stride in array.strides):
+        array, read_only = array.astype(array.dtype.newbyteorder("="), order="C"), True
+    strides = tuple([stride // size for stride in array.strides])
+    return Array(array.ctypes.data, array.shape, strides, array.dtype.name, CPU, array, read_only)
+
+
+def from_dlpack(source: Any, stream: int | None = None) -> Array:
+    """View any DLPack array. For CUDA memory, `stream` is the consumer's, as the protocol numbers it."""
+    import numpy as np
+
+    if isinstance(source, np.ndarray):
+        return from_numpy(source)
+    if not hasattr(source, "__dlpack__"):
+        raise TypeError(f"got a {type(source).__name__}; expected an array that supports DLPack")
+    try:
+        capsule = source.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:
+        capsule = source.__dlpack__(stream=stream)
+    if not _capsule_is(capsule, b"dltensor_versioned"):
+        return from_capsule(capsule, (source, capsule))
+    address = _capsule_pointer(capsule, b"dltensor_versioned")
+    flags = _INT64S[1](_MEMORY, address + 24)[0]
+    # Writing to a copy (flag 2) would be lost, so it counts as read-only (flag 1).
+    return _from_dl_tensor(address + 32, (source, capsule), bool(flags & 3))

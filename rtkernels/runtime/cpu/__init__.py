@@ -1,0 +1,1 @@
+"""CPU kernels: vector code traced into Numba, compiled once, and spread over threads."""

@@ -1,0 +1,115 @@
+"""Builds the emulator's scheduler and kernels with g++, and caches the libraries on disk."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from rtkernels.runtime.launch import CompileError, Kernel
+
+_HERE = Path(__file__).parent
+_FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-w"]
+# The sanitizers only plant calls. Their run-time libraries stay out: memory_checks.h answers the calls.
+_KERNEL_FLAGS = [
+    "-O1",
+    "-g1",
+    "-fsanitize=thread,alignment,bounds,integer-divide-by-zero",
+    "--param=tsan-instrument-func-entry-exit=0",
+    "-fno-exceptions",
+    "-fno-threadsafe-statics",
+    "-fno-gnu-unique",
+    "-fvisibility=hidden",
+    "-ffp-contract=off",
+    "-nostdlib",
+    f"-I{_HERE}",
+]
+# Their types are declared in device.h.
+_HALF_HEADERS = re.compile(r"^[ \t]*#[ \t]*include[ \t]*[<\"]cuda_(fp16|bf16)\.h[>\"]", re.MULTILINE)
+
+
+@cache
+def _folder() -> Path:
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rtkernels" / "emulator"
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError):
+        folder, creator = Path(tempfile.mkdtemp(prefix="rtkernels-")), os.getpid()
+        atexit.register(lambda: os.getpid() == creator and shutil.rmtree(folder, ignore_errors=True))
+    return folder
+
+
+@cache
+def _own_sources() -> str:
+    return "".join(path.read_text() for path in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")]))
+
+
+def _build(text: str, flags: list[str]) -> Path:
+    key = hashlib.sha256(repr((text, flags, _own_sources(), platform.machine())).encode()).hexdigest()
+    library = _folder() / f"{key[:32]}.so"
+    if library.exists():
+        return library
+    if not shutil.which("g++"):
+        raise RuntimeError("the emulator needs g++ on PATH (Debian and Ubuntu: apt-get install g++)")
+    with tempfile.TemporaryDirectory(dir=_folder()) as scratch:
+        built = Path(scratch) / "library.so"
+        command = ["g++", *_FLAGS, "-o", str(built), "-x", "c++", "-", "-x", "none", *flags]
+        result = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
+        if result.returncode:
+            raise CompileError(result.stderr)
+        built.replace(library)  # atomic, for processes that share a cold cache
+    return library
+
+
+@cache
+def _scheduler_path() -> Path:
+    return _build('#include "scheduler.cpp"', ["-O2", f"-I{_HERE}", "-ldl"])
+
+
+@cache
+def scheduler() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_scheduler_path()))
+    library.emulate.restype = ctypes.c_char_p
+    library.fault_offset.restype = ctypes.c_size_t
+    return library
+
+
+def kernel_library(kernel: Kernel, architecture: int) -> ctypes.CDLL:
+    body = _HALF_HEADERS.sub("", kernel.text)
+    text = f'#include "device.h"\n{body}\n#line 1 "emulator"\nEXPORT_KERNEL({kernel.entry})\n'
+    flags = [
+        *_KERNEL_FLAGS,
+        f"-D__CUDA_ARCH__={architecture * 10}",
+        str(_scheduler_path()),
+        "-lm",
+        "-lc",
+        "-lgcc",
+    ]
+    path = _build(text, flags)
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise CompileError(f"{kernel.entry} uses something that the emulator lacks: {error}") from None
+
+
+def source_lines(library: ctypes.CDLL, offset: int) -> str:
+    """Where in the CUDA source a fault happened, innermost call first, if binutils can tell."""
+    if not offset or not shutil.which("addr2line"):
+        return ""
+    command = ["addr2line", "-i", "-s", "-e", library._name, hex(offset)]
+    output = subprocess.run(command, capture_output=True, text=True).stdout
+    places = [
+        p
+        for p in re.findall(r"^(.+?:\d+)", output, re.MULTILINE)
+        if not p.startswith(("device.h", "emulator", "?"))
+    ]
+    return f" at {', from '.join(places)}" if places else ""

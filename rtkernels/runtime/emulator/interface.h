@@ -1,0 +1,16 @@
+// What a kernel library asks of the scheduler.
+#pragma once
+
+struct dim3 { unsigned x, y, z; };
+struct ThreadPlace { dim3 thread, block, block_size, grid_size; };
+
+#pragma GCC visibility push(default)
+extern "C" {
+const ThreadPlace* emulator_place() __attribute__((const));
+// Both wait for the other threads. The first counts the block's votes; the second gives each lane's word.
+int emulator_block_barrier(int vote);
+const unsigned long long* emulator_warp_exchange(unsigned mask, unsigned long long word, bool orders_memory);
+// Bounds are checked; such accesses may overlap between threads.
+void emulator_atomic_access(const void* address, unsigned size, bool writes);
+}
+#pragma GCC visibility pop

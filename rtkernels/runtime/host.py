@@ -1,0 +1,129 @@
+"""What an adapter lends an operator for one call: device, stream, threads and a way to allocate."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from rtkernels.runtime import copying, cuda
+from rtkernels.runtime.arrays import CPU, ITEMSIZE, Array, Shape, dense_strides
+from rtkernels.runtime.route import resolve
+
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+if hasattr(mmap, "MADV_HUGEPAGE"):
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def prefer_huge_pages(address: int, count: int) -> None:
+    """Without this, first-touch page faults take as long as the kernel that fills a large buffer."""
+    if count >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = address + -address % mmap.PAGESIZE
+        _madvise(start, (address + count - start) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+
+
+class Host:
+    """`backend` is "cpu", "cuda" or "emulator". Subclasses allocate."""
+
+    __slots__ = ("backend", "deterministic", "device", "stream", "threads", "variant")
+
+    def __init__(
+        self, device: str, route: str = "auto", threads: int = 1, stream: int = 0, deterministic: bool = False
+    ) -> None:
+        backend, self.variant = resolve(route)
+        if backend == "auto":
+            backend = "cpu" if device == CPU else "cuda"
+        elif backend != "emulator":
+            raise TypeError(f'backend("{backend}") takes torch tensors only')
+        elif device != CPU:
+            raise ValueError(f'backend("emulator") got an array on {device}; expected one on the CPU')
+        self.backend = backend
+        self.device = device
+        self.threads = threads
+        self.stream = stream
+        self.deterministic = deterministic
+
+    def empty(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
+        """Uninitialised memory, 16-byte aligned. `strides` may reorder the axes but leave no gaps."""
+        raise NotImplementedError
+
+    def zeros(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
+        array = self.empty(shape, dtype, strides)
+        if self.device == CPU:
+            ctypes.memset(array.address, 0, array.size * array.itemsize)
+        else:
+            cuda.fill_zero(array, self.stream)
+        return array
+
+    def copy(self, destination: Array, source: Array) -> None:
+        """Between arrays of one shape, with any strides and dtypes."""
+        copying.copy(self, destination, source)
+
+    def dense(self, array: Array, dtype: str | None = None) -> Array:
+        """The array itself if it is contiguous and of this dtype, else such a copy."""
+        if (dtype is None or dtype == array.dtype) and array.contiguous:
+            return array
+        result = self.empty(array.shape, dtype or array.dtype)
+        self.copy(result, array)
+        return result
+
+
+def default_threads() -> int:
+    """For hosts with no setting of their own: OMP_NUM_THREADS, else the cores we may run on."""
+    setting = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    if setting.isdecimal() and int(setting):
+        return int(setting)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class NumpyHost(Host):
+    __slots__ = ()
+
+    def __init__(self, route: str = "auto", threads: int | None = None, deterministic: bool = False) -> None:
+        super().__init__(CPU, route, threads or default_threads(), 0, deterministic)
+
+    def empty(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
+        memory = np.empty(prod(shape) * ITEMSIZE[dtype] + _CACHE_LINE, np.uint8)
+        address = memory.ctypes.data
+        return Array(
+            address + -address % _CACHE_LINE, shape, strides or dense_strides(shape), dtype, CPU, memory
+        )
+
+    @staticmethod
+    def native(array: Array) -> Any:
+        """The NumPy array for a result. bfloat16 is ml_dtypes' type, as it was in the input."""
+        if array.dtype != "bfloat16":
+            return array.numpy()
+        import ml_dtypes
+
+        return array.numpy().view(ml_dtypes.bfloat16)
+
+
+class CupyHost(Host):
+    """Allocates from CuPy's pool, and works on CuPy's current stream of the device."""
+
+    __slots__ = ()
+
+    def __init__(self, device: str, route: str = "auto", deterministic: bool = False) -> None:
+        super().__init__(device, route, 1, cuda.current_stream(device), deterministic)
+
+    @property
+    def dlpack_stream(self) -> int:
+        """Our stream as `__dlpack__` wants it named: the default stream is 1, not 0."""
+        return self.stream or 1
+
+    def empty(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
+        memory = cuda.allocate(prod(shape) * ITEMSIZE[dtype], self.device)
+        return Array(memory.ptr, shape, strides or dense_strides(shape), dtype, self.device, memory)
+
+    @staticmethod
+    def native(array: Array) -> Any:
+        """The CuPy array for a result."""
+        return cuda.as_cupy(array)
