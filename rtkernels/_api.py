@@ -1,0 +1,138 @@
+"""The public functions. Each hands its arguments to the adapter for their kind of array."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from rtkernels.runtime import route
+
+Tensor = TypeVar("Tensor")  # a torch tensor, a NumPy array or a CuPy array
+
+
+def _adapter(array: Any) -> Any:
+    # Import statements, since torch.compile can follow those and not importlib.
+    if hasattr(array, "__torch_function__"):
+        import rtkernels.torch.functional as tensors
+
+        return tensors
+    import rtkernels._ndarrays as ndarrays
+
+    return ndarrays
+
+
+def backend(name: str) -> AbstractContextManager[None]:
+    """Within `with backend(name):`, this thread's calls and their backward passes use that backend.
+
+    "auto" follows the tensors' device. "emulator" runs the CUDA source on CPU arrays, slowly and with
+    every access checked. "reference" is plain PyTorch.
+    """
+    return route.choose(str(name))
+
+
+def ms_deform_attn(
+    value: Tensor,
+    spatial_shapes: Any,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    *,
+    points_per_level: Sequence[int] | None = None,
+    method: str = "bilinear",
+) -> Tensor:
+    """Multi-scale deformable attention: a weighted sum of samples from a feature pyramid.
+
+    Args:
+        value: [B, S, H, D], the levels flattened one after another.
+        spatial_shapes: L pairs (height, width), as an integer array or a Python sequence.
+        sampling_locations: [B, Q, H, L, P, 2], (x, y) from 0 to 1 across a level. Outside reads zero.
+        attention_weights: [B, Q, H, L, P].
+        points_per_level: L counts. Locations are then [B, Q, H, ΣP, 2] and weights [B, Q, H, ΣP].
+        method: "bilinear", or "discrete" to read pixel trunc(location * size + 0.5), clamped.
+
+    Returns:
+        [B, Q, H * D], in value's dtype.
+    """
+    points = () if points_per_level is None else points_per_level
+    return _adapter(value).ms_deform_attn(
+        value, spatial_shapes, sampling_locations, attention_weights, points, method
+    )
+
+
+def ms_deform_attn_fused(
+    value: Tensor,
+    spatial_shapes: Any,
+    reference_points: Tensor,
+    sampling_offsets: Tensor,
+    attention_logits: Tensor,
+) -> Tensor:
+    """`ms_deform_attn` with the softmax and the offsets inside the kernel.
+
+    Args:
+        value: [B, S, H, D].
+        spatial_shapes: L pairs (height, width).
+        reference_points: [B, Q, L, 2], where location = point + offset / (width, height); or boxes
+            [B, Q, L, 4], where location = centre + offset / P * size / 2.
+        sampling_offsets: [B, Q, H, L, P, 2].
+        attention_logits: [B, Q, H, L * P].
+
+    Returns:
+        [B, Q, H * D], in value's dtype.
+    """
+    return _adapter(value).ms_deform_attn_fused(
+        value, spatial_shapes, reference_points, sampling_offsets, attention_logits
+    )
+
+
+def roi_align_rotated(
+    input: Tensor,
+    rois: Tensor,
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    clockwise: bool = False,
+    *,
+    box_grad: bool = False,
+) -> Tensor:
+    """Cuts rotated boxes out of a feature map, averaging bilinear samples in each bin.
+
+    Args:
+        input: [B, C, H, W]. Channels-last input gives channels-last output, and is the fastest.
+        rois: [K, 6]: batch index, cx, cy, w, h, radians.
+        output_size: an integer, or (height, width).
+        spatial_scale: takes the boxes' coordinates to the map's.
+        sampling_ratio: samples per bin and axis; 0 takes ceil(bin size).
+        aligned: pixel centres lie at half-integers. Otherwise at integers, and w and h are at least 1.
+        clockwise: a positive angle turns the box clockwise, with y pointing down.
+        box_grad: also give the boxes' centres, sizes and angles a gradient.
+
+    Returns:
+        [K, C, height, width], in input's dtype.
+    """
+    settings = output_size, [spatial_scale], sampling_ratio, aligned, clockwise
+    return _adapter(input).roi_align_rotated([input], rois, settings, box_grad)
+
+
+def multi_level_roi_align_rotated(
+    features: Sequence[Tensor],
+    rois: Tensor,
+    output_size: int | Sequence[int],
+    spatial_scales: Sequence[float],
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    clockwise: bool = False,
+    *,
+    finest_scale: float = 56,
+    box_grad: bool = False,
+) -> Tensor:
+    """`roi_align_rotated` over a feature pyramid, finest level first, with one scale per level.
+
+    A box reads level floor(log2(sqrt(w * h) / finest_scale + 1e-6)), clamped to those there are.
+    """
+    if not isinstance(features, (list, tuple)):
+        raise TypeError(f"features is a {type(features).__name__}; expected a list or tuple of feature maps")
+    settings = output_size, spatial_scales, sampling_ratio, aligned, clockwise, finest_scale
+    return _adapter(features[0] if features else rois).roi_align_rotated(
+        list(features), rois, settings, box_grad
+    )

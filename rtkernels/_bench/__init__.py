@@ -1,0 +1,7 @@
+"""The benchmark's suites.
+
+Each is a module with `contests(device) -> dict[str, Callable[[], Contest]]`: row names, and how to
+build each row's inputs and contenders. It leaves out the peers, or rows, that cannot run here.
+"""
+
+SUITES = ("attention", "roi", "forms", "startup")

@@ -1,0 +1,1 @@
+"""Workloads, timing and verification, shared by the command line and the lab."""

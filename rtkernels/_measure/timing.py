@@ -1,0 +1,134 @@
+"""Times contenders side by side, after checking that they compute the same thing."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Run = Callable[[], Any]  # gives an array, or a list of them
+
+_LEAST_ROUNDS = 5
+_TURN_SECONDS = 0.01  # quick calls are repeated for this long in each turn
+
+
+@dataclass
+class Contest:
+    """The first contender is the baseline: the others must agree with it, and ratios are to it.
+
+    Those in `unlike` compute something else on purpose, and are only timed.
+    """
+
+    contenders: Mapping[str, Run]
+    tolerance: float = 1e-4
+    unlike: tuple[str, ...] = ()
+    notes: dict[str, float] = field(default_factory=dict)  # figures of the workload, such as its floor
+
+
+@dataclass
+class Timing:
+    name: str
+    milliseconds: float | None = None
+    ratio: float | None = None  # its time over the baseline's
+    peak_megabytes: float | None = None
+    error: float | None = None
+    problem: str = ""  # why it was not timed
+
+
+def relative_error(found: Any, expected: Any) -> float:
+    """The largest ‖found - expected‖ / ‖expected‖ over the arrays; infinite for NaN or another shape."""
+    if isinstance(expected, (list, tuple)):
+        return (
+            max(map(relative_error, found, expected), default=0.0)
+            if len(found) == len(expected)
+            else math.inf
+        )
+    found, expected = (torch.as_tensor(x).detach().cpu().double() for x in (found, expected))
+    if found.shape != expected.shape:
+        return math.inf
+    error = ((found - expected).norm() / expected.norm().clamp(min=1e-300)).item()
+    return math.inf if math.isnan(error) else error
+
+
+def _resident_bytes(field_name: str) -> int:
+    return int(re.findall(rf"{field_name}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def peak_megabytes(run: Run, device: str) -> float | None:
+    """How far one call raises memory use, its results included. None where the system cannot tell."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        run()
+        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+    try:
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages unseen
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _resident_bytes("VmRSS")
+    except OSError:
+        return None
+    results = run()
+    peak = max(_resident_bytes("VmHWM"), _resident_bytes("VmRSS"))
+    del results
+    return max(0, peak - before) / 1e6
+
+
+def _seconds_per_call(run: Run, repeats: int, device: str) -> float:
+    wait = (lambda: None) if device == "cpu" else lambda: torch.cuda.synchronize(device)
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def median_milliseconds(
+    contenders: Mapping[str, Run], device: str = "cpu", seconds: float = 2.0
+) -> dict[str, float]:
+    """Whole calls, the contenders taking turns, so that a drift in the machine's speed hits all alike."""
+    repeats = {
+        name: math.ceil(_TURN_SECONDS / _seconds_per_call(run, 1, device)) for name, run in contenders.items()
+    }
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    rounds, deadline = 0, time.perf_counter() + seconds
+    while contenders and (rounds < _LEAST_ROUNDS or time.perf_counter() < deadline):
+        rounds += 1
+        for name, run in contenders.items():
+            samples[name].append(_seconds_per_call(run, repeats[name], device))
+    return {name: statistics.median(times) * 1e3 for name, times in samples.items()}
+
+
+def hold(contest: Contest, device: str = "cpu", seconds: float = 2.0) -> list[Timing]:
+    """A contender that fails or disagrees is reported and not timed. The baseline's failure is raised."""
+    baseline, *others = contest.contenders
+    expected, timings = contest.contenders[baseline](), [Timing(baseline)]
+    for name in others:
+        timings.append(timing := Timing(name))
+        try:
+            found = contest.contenders[name]()
+        except Exception as error:
+            timing.problem = f"failed: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            continue
+        if name not in contest.unlike:
+            timing.error = relative_error(found, expected)
+            if timing.error > contest.tolerance:
+                timing.problem = f"disagrees by {timing.error:.1e}"
+    expected = found = None
+    sound = {timing.name: contest.contenders[timing.name] for timing in timings if not timing.problem}
+    medians = median_milliseconds(sound, device, seconds)
+    for timing in timings:
+        if not timing.problem:
+            timing.milliseconds, timing.ratio = medians[timing.name], medians[timing.name] / medians[baseline]
+            timing.peak_megabytes = peak_megabytes(sound[timing.name], device)
+    return timings

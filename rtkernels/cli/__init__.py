@@ -1,0 +1,40 @@
+"""The `rtkernels` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from rtkernels import __version__
+
+_COMMANDS = {
+    "demo": "run both operators on a photograph, and draw the result",
+    "check": "say which backends work, and verify each against the reference",
+    "bench": "time the standard workloads beside every installed peer",
+}
+
+
+class CommandError(Exception):
+    """A mistake of the user's, shown as one line."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="rtkernels", description="Sampling operators with no build step.")
+    parser.add_argument("--version", action="version", version=f"rtkernels {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if argv[:1] == [name]:  # the others' imports would slow every command down
+            module = importlib.import_module(f"rtkernels.cli.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(argv)
+    try:
+        return module.run(args)
+    except CommandError as error:
+        print(f"rtkernels {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""Private: one folder per operator, with its rules, CPU kernels and CUDA launch. Knows no framework."""

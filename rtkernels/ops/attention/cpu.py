@@ -1,0 +1,141 @@
+"""Splits attention into tasks for the CPU kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+
+from rtkernels.ops.attention import cpu_kernels as kernels
+from rtkernels.ops.attention.rules import Call
+from rtkernels.runtime.arrays import Array, from_numpy
+from rtkernels.runtime.cpu.fill import clear
+from rtkernels.runtime.cpu.kernel import CpuKernel
+from rtkernels.runtime.cpu.threads import tile_for, workers_for
+from rtkernels.runtime.host import Host
+
+# A plane is worth copying to a dense buffer once each pixel is touched about this often.
+_TOUCHES_TO_PACK = 8
+_TOUCHES_TO_STAGE = 4
+_LEAST_BAND = 8
+
+
+@lru_cache(maxsize=256)
+def _level_table(sizes: tuple[int, ...], points: tuple[int, ...]) -> Array:
+    heights, widths = np.array(sizes[::2]), np.array(sizes[1::2])
+    starts = np.cumsum(heights * widths) - heights * widths
+    table = np.zeros((3, kernels.sample_lanes(points)), np.int32)  # spare lanes sample an empty level
+    table[:, : sum(points)] = np.repeat([widths, heights, starts], points, axis=1)
+    return from_numpy(table)
+
+
+@lru_cache(maxsize=256)
+def _parts(sizes: tuple[int, ...], points: tuple[int, ...], by_level: bool) -> Array:
+    samples = [0, *accumulate(points)]
+    pixels = [0, *accumulate(height * width for height, width in zip(sizes[::2], sizes[1::2], strict=True))]
+    bounds = [(level, level + 1) for level in range(len(points))] if by_level else [(0, len(points))]
+    return from_numpy(np.array([(samples[a], samples[b], pixels[a], pixels[b]) for a, b in bounds], np.int64))
+
+
+class _Work:
+    def __init__(self, host: Host, call: Call, rows: Array) -> None:
+        assert call.sizes is not None
+        self.host, self.call, self.sizes = host, call, call.sizes
+        images, self.pixels, self.heads, self.channels = call.value.shape
+        self.queries, self.planes = call.locations.shape[1], images * self.heads
+        self.touches = self.queries * sum(call.form.points) * call.form.filter.taps**2  # of one plane
+        self.workers = workers_for(self.planes * self.touches * self.channels, host.threads)
+        self.levels = _level_table(call.sizes, call.form.points)
+        reference = call.reference.address if call.reference else 0
+        inputs = call.locations.address, call.weights.address, reference, self.levels.address
+        self.common = (*inputs, self.queries, self.heads, rows.address)
+
+    def read_values(self, get_kernel: Callable[..., CpuKernel], *gradients: int) -> None:
+        """Runs a `Sampling` kernel over every plane."""
+        form, value, workers = self.call.form, self.call.value, self.workers
+        pixels, heads, channels, queries = self.pixels, self.heads, self.channels, self.queries
+        if self.touches < _TOUCHES_TO_PACK * pixels or pixels * channels < 4096:
+            tile = tile_for(queries, self.planes, workers)
+            layout = value.address, pixels * heads * channels, channels, heads * channels
+            arguments = kernels.Sampling(*self.common, *layout, 0, tile, *gradients)
+            get_kernel(form, value.dtype).run(self.planes * -(-queries // tile), workers, arguments)
+            return
+        # A few planes at a time, so that the copy is small and still in cache when it is read.
+        wave, plane_size = min(self.planes, workers), pixels * channels
+        packed = self.host.empty((wave, plane_size), form.real)
+        pack, kernel = kernels.pack(value.dtype, form.real, channels), get_kernel(form, form.real)
+        for first in range(0, self.planes, wave):
+            planes = min(wave, self.planes - first)
+            tile = tile_for(pixels, planes, workers)
+            packing = kernels.Packing(value.address, packed.address, pixels, heads, first, planes, tile)
+            pack.run(planes * -(-pixels // tile), workers, packing)
+            tile = tile_for(queries, planes, workers)
+            layout = (
+                packed.address - first * plane_size * packed.itemsize,
+                heads * plane_size,
+                plane_size,
+                channels,
+            )
+            arguments = kernels.Sampling(*self.common, *layout, first, tile, *gradients)
+            kernel.run(planes * -(-queries // tile), workers, arguments)
+
+    def value_gradient(self) -> Array:
+        form, host = self.call.form, self.host
+        gradient = host.empty(self.call.value.shape, form.value_dtype)
+        workers = max(self.workers, workers_for(4 * gradient.size, host.threads))
+        by_level, band = split_planes(self.planes, len(form.points), self.channels, workers)
+        parts, strips = _parts(self.sizes, form.points, by_level), self.planes * self.channels // band
+        sums = None
+        if form.value_dtype != form.real or self.touches >= _TOUCHES_TO_STAGE * self.pixels:
+            per_worker = not by_level and workers < strips
+            sums = host.empty((workers if per_worker else strips, self.pixels, band), form.real)
+            scratch = sums.address, per_worker
+        else:
+            clear(gradient, workers)
+            scratch = 0, False
+        layout = gradient.address, self.pixels, parts.address, parts.shape[0]
+        arguments = kernels.Scattering(*self.common, *layout, *scratch)
+        kernels.scatter(form, band).run(strips * parts.shape[0], workers, arguments)
+        return gradient
+
+
+def split_planes(planes: int, levels: int, channels: int, workers: int) -> tuple[bool, int]:
+    """Whether the value gradient's tasks are single levels, and their band of channels.
+
+    Each split repeats the coordinate work, so planes are only split when workers would sit idle.
+    """
+    by_level = planes % workers != 0 and planes < 4 * workers
+    tasks, band = planes * (levels if by_level else 1), channels
+    while tasks < workers and band % 2 == 0 and band // 2 >= _LEAST_BAND:
+        tasks, band = tasks * 2, band // 2
+    return by_level, band
+
+
+def forward(host: Host, call: Call, out: Array) -> None:
+    _Work(host, call, out).read_values(kernels.sample)
+
+
+def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) -> list[Array | None]:
+    work = _Work(host, call, grad_output)
+    gradients: list[Array | None] = [None] * 4
+    if any(needs[1:]):
+        locations, weights = (
+            host.empty(array.shape, array.dtype) for array in (call.locations, call.weights)
+        )
+        per_head = None
+        if needs[3] and call.reference:
+            per_head = host.empty((*call.locations.shape[:4], call.form.reference_size), call.form.real)
+        work.read_values(
+            kernels.differentiate, locations.address, weights.address, per_head.address if per_head else 0
+        )
+        gradients[1:3] = locations, weights
+        if per_head and call.reference:
+            total = host.empty(call.reference.shape, call.form.real)
+            with np.errstate(all="ignore"):
+                per_head.numpy().sum(axis=2, out=total.numpy())
+            gradients[3] = host.dense(total, call.reference.dtype)
+    if needs[0]:
+        gradients[0] = work.value_gradient()
+    return gradients

@@ -1,0 +1,173 @@
+"""Deformable attention's arguments: what is valid, and what the kernels are specialised on."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from rtkernels.ops import checks
+from rtkernels.ops.checks import Described, expect_at_most, expect_floats, expect_shape, wrong_shape
+from rtkernels.ops.sampling.filters import BILINEAR, DISCRETE, Filter
+from rtkernels.runtime.arrays import CPU, Array
+
+MAX_POINTS = 512  # of one head, over all levels
+METHODS = {"bilinear": BILINEAR, "discrete": DISCRETE}
+
+
+class Form(NamedTuple):
+    """In the fused form, "locations" are offsets and "weights" are logits."""
+
+    channels: int
+    points: tuple[int, ...]  # per level
+    filter: Filter
+    value_dtype: str
+    location_dtype: str
+    weight_dtype: str
+    reference_dtype: str
+    reference_size: int  # 0 in the plain form; 2 for points, 4 for boxes
+    real: str
+
+
+class Call(NamedTuple):
+    """Checked and contiguous inputs. Level sizes are in `sizes`, or else on the device in `shapes`."""
+
+    form: Form
+    value: Array
+    sizes: tuple[int, ...] | None  # height, width, height, width...
+    shapes: Array | None
+    starts: Array | None  # a caller's own level starts, which the device must find equal to ours
+    locations: Array
+    weights: Array
+    reference: Array | None
+
+
+def flatten_shapes(spatial_shapes: Any) -> list[Any]:
+    """From a Python sequence of pairs."""
+    try:
+        return [side for height, width in spatial_shapes for side in (height, width)]
+    except (TypeError, ValueError):
+        raise ValueError(f"spatial_shapes is {spatial_shapes!r}; expected (height, width) pairs") from None
+
+
+def flatten_points(points_per_level: Any) -> list[int]:
+    try:
+        return [operator.index(count) for count in points_per_level]
+    except TypeError:
+        raise TypeError(
+            f"points_per_level is {points_per_level!r}; expected a sequence of integers"
+        ) from None
+
+
+def count_levels(shapes: Described | Sequence[Any], device: str) -> int:
+    if isinstance(shapes, (list, tuple)):
+        levels = len(shapes) // 2
+    else:
+        assert not isinstance(shapes, Sequence)
+        if len(shapes.shape) != 2 or shapes.shape[1] != 2:
+            raise wrong_shape("spatial_shapes", shapes, "[L, 2]")
+        if "int" not in shapes.dtype:
+            raise TypeError(f"spatial_shapes has dtype {shapes.dtype}; expected integers")
+        if shapes.device not in (CPU, device):
+            raise ValueError(f"spatial_shapes is on {shapes.device}; expected it on {device} or the CPU")
+        levels = shapes.shape[0]
+    if levels == 0:
+        raise ValueError("spatial_shapes is empty; expected at least one level")
+    expect_at_most("the number of levels in spatial_shapes", levels, checks.MAX_LEVELS)
+    return levels
+
+
+@lru_cache(maxsize=256, typed=True)
+def checked_sizes(pixels: int, *flat: Any) -> tuple[int, ...]:
+    pairs = list(zip(flat[::2], flat[1::2], strict=True))
+    try:
+        sizes = tuple(map(operator.index, flat))
+    except TypeError:
+        raise TypeError(f"spatial_shapes is {pairs}; expected integers") from None
+    if min(sizes) < 0:
+        raise ValueError(f"spatial_shapes is {pairs}; expected no negative size")
+    expect_at_most("a side in spatial_shapes", max(sizes), checks.MAX_SIDE)
+    total = sum(map(operator.mul, sizes[::2], sizes[1::2]))
+    if total != pixels:
+        raise ValueError(f"spatial_shapes {pairs} add up to {total} pixels; expected value's S = {pixels}")
+    return sizes
+
+
+def check_starts(starts: Sequence[int], sizes: Sequence[int]) -> None:
+    areas = [height * width for height, width in zip(sizes[::2], sizes[1::2], strict=True)]
+    expected = [sum(areas[:level]) for level in range(len(areas))]
+    if list(starts) != expected:
+        raise ValueError(
+            f"level_start_index is {list(starts)}; expected {expected}, the levels one after another"
+        )
+
+
+def _check_value(value: Described) -> None:
+    if len(value.shape) != 4:
+        raise wrong_shape("value", value, "[B, S, H, D]")
+    expect_floats("value", value, value.device)
+    expect_at_most("value's number of pixels S", value.shape[1], checks.MAX_PIXELS)
+    expect_at_most("value's H*D", value.shape[2] * value.shape[3], 2**31 - 1)
+
+
+def _check_per_point(name: str, array: Described, value: Described, levels: int) -> Any:
+    """Returns P."""
+    if len(array.shape) != 6:
+        raise wrong_shape(name, array, "[B, Q, H, L, P, 2]")
+    _, queries, _, _, points, _ = array.shape
+    expect_shape(
+        name, array, "[B, Q, H, L, P, 2]", (value.shape[0], queries, value.shape[2], levels, points, 2)
+    )
+    expect_at_most(f"the number of points L*P in {name}", levels * points, MAX_POINTS)
+    return points
+
+
+def check_plain(
+    value: Described,
+    levels: int,
+    locations: Described,
+    weights: Described,
+    points_per_level: Sequence[int],
+    method: str,
+) -> tuple[Any, ...]:
+    """Returns the points of each level. `points_per_level` is empty when it was not given."""
+    _check_value(value)
+    expect_floats("sampling_locations", locations, value.device)
+    expect_floats("attention_weights", weights, value.device)
+    if method not in METHODS:
+        raise ValueError(f"method is {method!r}; expected 'bilinear' or 'discrete'")
+    if not points_per_level:
+        points = _check_per_point("sampling_locations", locations, value, levels)
+        expect_shape("attention_weights", weights, "[B, Q, H, L, P]", locations.shape[:5])
+        return (points,) * int(levels)
+    if len(points_per_level) != levels or min(points_per_level) < 0:
+        raise ValueError(
+            f"points_per_level is {list(points_per_level)}; expected {levels} counts, none negative"
+        )
+    expect_at_most("the sum of points_per_level", sum(points_per_level), MAX_POINTS)
+    if len(locations.shape) != 5:
+        raise wrong_shape("sampling_locations", locations, "[B, Q, H, ΣP, 2] with points_per_level")
+    shape = (value.shape[0], locations.shape[1], value.shape[2], sum(points_per_level))
+    expect_shape("sampling_locations", locations, "[B, Q, H, ΣP, 2]", (*shape, 2))
+    expect_shape("attention_weights", weights, "[B, Q, H, ΣP]", shape)
+    return tuple(points_per_level)
+
+
+def check_fused(
+    value: Described, levels: int, reference: Described, offsets: Described, logits: Described
+) -> tuple[Any, ...]:
+    _check_value(value)
+    expect_floats("reference_points", reference, value.device)
+    expect_floats("sampling_offsets", offsets, value.device)
+    expect_floats("attention_logits", logits, value.device)
+    points = _check_per_point("sampling_offsets", offsets, value, levels)
+    expect_shape("attention_logits", logits, "[B, Q, H, L*P]", (*offsets.shape[:3], levels * points))
+    leading = (*offsets.shape[:2], levels)
+    if reference.shape not in ((*leading, 2), (*leading, 4)):
+        raise wrong_shape("reference_points", reference, f"[B, Q, L] = {list(leading)}, then 2 or 4")
+    return (points,) * int(levels)
+
+
+def output_shape(value: Described, locations: Described) -> tuple[Any, ...]:
+    return value.shape[0], locations.shape[1], value.shape[2] * value.shape[3]

@@ -1,0 +1,1 @@
+"""What attention and RoIAlign share: filters, and reading and writing the pixels that they pick."""

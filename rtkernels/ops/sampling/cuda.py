@@ -1,0 +1,95 @@
+"""Launch-side halves of cuda_src/strip.cuh and gradient_sink.cuh."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
+from rtkernels.runtime.host import Host
+from rtkernels.runtime.launch import Kernel, blocks_for
+from rtkernels.runtime.source import C_TYPES
+
+ATOMIC, MEASURE, FIXED_POINT = "SINK_ATOMIC", "SINK_MEASURE", "SINK_FIXED_POINT"
+
+_THREADS = 256
+_MOST_CHANNELS_PER_THREAD = 8
+
+
+def alignment(*arrays: Array) -> int:
+    """The largest power of two, up to 16, that divides every address."""
+    bits = 16
+    for array in arrays:
+        bits |= array.address
+    return bits & -bits
+
+
+class Strip(NamedTuple):
+    """`lanes` threads share a row. Each holds `packs` vectors of `width` channels at a time."""
+
+    width: int
+    lanes: int
+    packs: int
+
+    @property
+    def channels(self) -> int:
+        return self.width * self.lanes * self.packs
+
+    def macros(self) -> dict[str, object]:
+        return {"PACK_WIDTH": self.width, "LANES": self.lanes, "PACKS": self.packs}
+
+
+def strip_for(channels: int, dtype: str, aligned_bytes: int, most_lanes: int, most_width: int = 8) -> Strip:
+    """The widest load that divides the row, then as few idle lanes as can be had."""
+    width = max(1, min(most_width, aligned_bytes // ITEMSIZE[dtype], channels & -channels))
+    vectors = channels // width
+    # A thread with narrow loads takes several, so that its coordinate work is still shared.
+    wanted = max(1, 4 // width) if vectors & (vectors - 1) == 0 else _MOST_CHANNELS_PER_THREAD // width
+    lanes = min(most_lanes, 1 << (blocks_for(vectors, wanted) - 1).bit_length())
+    return Strip(width, lanes, min(blocks_for(vectors, lanes), max(1, _MOST_CHANNELS_PER_THREAD // width)))
+
+
+@cache
+def finish_kernel(real: str) -> Kernel:
+    return Kernel("fixed_point_finish.cu", "fixed_point_finish", {"REAL_T": C_TYPES[real]})
+
+
+@cache
+def sum_kernel(real: str, dtype: str) -> Kernel:
+    return Kernel("sum_middle_axis.cu", "sum_middle_axis", {"REAL_T": C_TYPES[real], "OUT_T": C_TYPES[dtype]})
+
+
+def sum_middle_axis(host: Host, parts: Array, count: int, inner: int, out: Array) -> None:
+    """out[i, k] = the sum over j of parts[i, j, k], in order."""
+    kernel = sum_kernel(parts.dtype, out.dtype)
+    kernel.launch(host, blocks_for(out.size, _THREADS), _THREADS, parts, out, count, inner, out.size)
+
+
+def accumulate(
+    host: Host,
+    shapes: list[Shape],
+    real: str,
+    most_terms: int,
+    launch: Callable[[str, Any, Any, Any, int], None],
+) -> list[Array]:
+    """Gradients, with channels last, that `launch(sink, sums, scales, fixed, headroom)` scatters.
+
+    `most_terms` bounds how many terms one element receives.
+    """
+    sums = [host.zeros(shape, real) for shape in shapes]
+    nothing = [None] * len(shapes)
+    if not host.deterministic:
+        launch(ATOMIC, sums, nothing, nothing, 0)
+        return sums
+    limbs, headroom = ITEMSIZE[real] // 4, most_terms.bit_length()
+    scales = [host.zeros(shape[:-1], "int32") for shape in shapes]
+    fixed = [host.zeros((*shape, limbs), "int64") for shape in shapes]
+    launch(MEASURE, sums, scales, fixed, headroom)
+    launch(FIXED_POINT, sums, scales, fixed, headroom)
+    for total, scale, integers in zip(sums, scales, fixed, strict=True):
+        blocks = blocks_for(total.size, _THREADS)
+        finish_kernel(real).launch(
+            host, blocks, _THREADS, total, scale, integers, headroom, total.shape[-1], total.size
+        )
+    return sums

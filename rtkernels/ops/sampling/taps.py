@@ -1,0 +1,120 @@
+"""Traced: a table of pixels and weights, and the three passes over it, vectorised over channels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from rtkernels.runtime.cpu import rows
+from rtkernels.runtime.cpu.memory import Pointer, on_stack
+from rtkernels.runtime.cpu.simd import Value, Variable, constant, fma, loop, select, vector_of, when
+
+
+class Pixels:
+    """A map's pixels, `stride` elements apart. Channels are adjacent unless `channel_stride` is given."""
+
+    def __init__(self, first: Pointer, stride: Any, channel_stride: Any = None) -> None:
+        self.first, self.stride, self.channel_stride = first, stride, channel_stride
+
+    def at(self, index: Value, channel: Any, elsewhere: Pointer | None = None) -> Pointer:
+        """Index -1 gives `elsewhere`: a branch there would be mispredicted along every border."""
+        start = self.first + (channel if self.channel_stride is None else self.channel_stride * channel)
+        pixel = start + index.to("int64") * self.stride
+        return (
+            pixel
+            if elsewhere is None
+            else Pointer(select(index < 0, elsewhere.address, pixel.address), pixel.dtype)
+        )
+
+
+def _product(left: list[Value], right: list[Value]) -> Value:
+    """A vector whose lanes add up to the dot product of two rows."""
+    total = left[0] * right[0]
+    for a, b in zip(left[1:], right[1:], strict=True):
+        total = fma(a.padded(total.lanes), b.padded(total.lanes), total)
+    return total
+
+
+class Taps:
+    """Room for `capacity` samples of `taps` pixels each, over rows of `width` channels."""
+
+    def __init__(self, taps: int, capacity: int, width: int, real: str) -> None:
+        self.taps, self.capacity, self.width, self.real = taps, capacity, width, real
+        self._pixels = on_stack(taps * capacity, "int32")
+        self._weights = on_stack(taps * capacity, real)
+        self._dots = on_stack(taps * capacity, real)
+        # What samples outside the map read, or add to. Zeros in any dtype.
+        self._nowhere = on_stack(9 * rows.vector_lanes(real), real)
+        self._nowhere.clear(9 * rows.vector_lanes(real))
+
+    def put(self, first: Any, pixels: list[Value], weights: Iterable[Value] = ()) -> None:
+        for tap, vector in enumerate(pixels):
+            self._pixels[first + tap * self.capacity] = vector
+        for tap, vector in enumerate(weights):
+            self._weights[first + tap * self.capacity] = vector
+
+    def _slots(self, sample: Value) -> Iterable[Value]:
+        taps = range(self.taps) if self.taps <= 4 else loop(0, self.taps)
+        return (sample + tap * self.capacity for tap in taps)
+
+    def _read(self, source: Pixels, slot: Value, first: Any, run: list[rows.Piece]) -> list[Value]:
+        index = self._pixels[slot]
+        pixel = source.at(index, first, Pointer(self._nowhere.address, source.first.dtype))
+        if source.channel_stride is None:
+            return [(pixel + offset).load(lanes).to(self.real) for offset, lanes in run]
+        step = select(index < 0, 0, source.channel_stride)
+        return [
+            vector_of([pixel[step * (offset + i)] for i in range(lanes)]).to(self.real)
+            for offset, lanes in run
+        ]
+
+    def gather(self, source: Pixels, start: Any, stop: Any, out: Pointer, accumulate: bool = False) -> None:
+        """out = the sum of weight * pixel over these samples."""
+        for first, run in rows.blocks(self.width, self.real):
+            sums = [
+                Variable((out + first + offset).load(lanes) if accumulate else constant(0, self.real, lanes))
+                for offset, lanes in run
+            ]
+            for sample in loop(start, stop):
+                # A sample is summed apart, so that the chains of successive samples overlap.
+                parts = [Variable(constant(-0.0, self.real, lanes)) for _, lanes in run]
+                for slot in self._slots(sample):
+                    weight = self._weights[slot]
+                    for part, values in zip(parts, self._read(source, slot, first, run), strict=True):
+                        part.value = fma(values, weight, part.value)
+                for total, part in zip(sums, parts, strict=True):
+                    total.value += part.value
+            for (offset, _), total in zip(run, sums, strict=True):
+                out[first + offset] = total.value
+
+    def scatter(
+        self, target: Pixels, start: Any, stop: Any, gradient: Pointer, mostly_outside: bool = False
+    ) -> None:
+        """pixel += weight * gradient, in table order."""
+        for first, run in rows.blocks(self.width, self.real):
+            vectors = [(gradient + first + offset).load(lanes).to(self.real) for offset, lanes in run]
+            for sample in loop(start, stop):
+                for slot in self._slots(sample):
+                    index, weight = self._pixels[slot], self._weights[slot]
+                    with when(index >= 0 if mostly_outside else constant(1, "bool")):
+                        pixel = target.at(index, first, None if mostly_outside else self._nowhere)
+                        for (offset, lanes), vector in zip(run, vectors, strict=True):
+                            pixel[offset] = fma(vector, weight, (pixel + offset).load(lanes))
+
+    def project(self, source: Pixels, start: Any, stop: Any, group: int, gradient: Pointer) -> None:
+        """Each tap's pixel . gradient, for `dots`. Works on whole groups of samples, a power of two."""
+        for tap in loop(0, self.taps):
+            for sample in loop(start, stop, group):
+                self._dots[sample + tap * self.capacity] = constant(0, self.real, group)
+        for first, run in rows.blocks(self.width, self.real):
+            vectors = [(gradient + first + offset).load(lanes).to(self.real) for offset, lanes in run]
+            for sample in loop(start, stop, group):
+                for tap in loop(0, self.taps):
+                    slot = sample + tap * self.capacity
+                    sums = rows.sum_each(
+                        [_product(self._read(source, slot + i, first, run), vectors) for i in range(group)]
+                    )
+                    self._dots[slot] = (self._dots + slot).load(group) + sums
+
+    def dots(self, first: Any, lanes: int) -> list[Value]:
+        return [(self._dots + first + tap * self.capacity).load(lanes) for tap in range(self.taps)]

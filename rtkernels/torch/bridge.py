@@ -1,0 +1,96 @@
+"""Lends torch's memory, stream and threads to the operators, and registers them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from math import prod
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from rtkernels.ops.checks import Description
+from rtkernels.runtime.arrays import CPU, ITEMSIZE, Array, Shape, dense_strides, from_capsule
+from rtkernels.runtime.host import Host, prefer_huge_pages
+
+library = torch.library.Library("rtkernels", "FRAGMENT")
+
+_DTYPES = {name: getattr(torch, name) for name in ITEMSIZE}
+_device = cache(torch.device)
+
+
+def _public_stream(index: int) -> int:
+    return torch.cuda.current_stream(index).cuda_stream
+
+
+# The private getter, which Triton and Inductor use too, saves several microseconds a call.
+_current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+
+
+def view(tensor: Tensor) -> Array:
+    """Through a capsule, which has no stream handshake: we launch on the stream that torch is using."""
+    return from_capsule(to_dlpack(tensor), tensor)
+
+
+def tensor_of(array: Array) -> Tensor:
+    """For arrays from `view` or `TorchHost.empty`, and views of them."""
+    owner = array.owner
+    return (
+        owner
+        if owner.shape == array.shape and owner.stride() == array.strides
+        else owner.as_strided(array.shape, array.strides)
+    )
+
+
+def describe(tensor: Tensor) -> Description:
+    return Description(tensor.shape, str(tensor.dtype).removeprefix("torch."), str(tensor.device))
+
+
+class TorchHost(Host):
+    __slots__ = ()
+
+    def __init__(self, device: str, route: str) -> None:
+        stream = 0 if device == CPU else _current_stream(_device(device).index)
+        super().__init__(
+            device, route, torch.get_num_threads(), stream, torch.are_deterministic_algorithms_enabled()
+        )
+
+    def empty(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
+        strides = strides or dense_strides(shape)
+        tensor = torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device=_device(self.device))
+        address = tensor.data_ptr()
+        if self.device == CPU:
+            prefer_huge_pages(address, prod(shape) * ITEMSIZE[dtype])
+        return Array(address, shape, strides, dtype, self.device, tensor)
+
+    def zeros(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
+        array = self.empty(shape, dtype, strides)
+        array.owner.zero_()
+        return array
+
+    def copy(self, destination: Array, source: Array) -> None:
+        tensor_of(destination).copy_(tensor_of(source))
+
+
+def _no_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        'rtkernels\' kernels have no second derivative; run the forward pass under rtkernels.backend("reference")'
+    )
+
+
+def register(
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    backward: Callable[..., Any] = _no_second_derivative,
+    setup_context: Callable[..., None] | None = None,
+) -> Any:
+    """Defines `rtkernels::name` for CPU and CUDA. Without `backward`, differentiating it is an error."""
+    name = library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    for key in ("CPU", "CUDA"):
+        library.impl(name, kernel, key)
+    torch.library.register_fake(f"rtkernels::{name}", fake, lib=library)
+    torch.library.register_autograd(f"rtkernels::{name}", backward, setup_context=setup_context, lib=library)
+    return getattr(torch.ops.rtkernels, name).default

@@ -1,0 +1,78 @@
+"""The public functions for torch tensors: a registered operator, or the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from rtkernels.ops.attention.rules import flatten_points, flatten_shapes
+from rtkernels.ops.roi_align.rules import make_pooling
+from rtkernels.runtime.route import current
+from rtkernels.torch import attention, reference, roi_align
+
+
+def uses_reference(names: Sequence[str], tensors: Sequence[Any]) -> bool:
+    """Also refuses what the registered operators would not explain, or would get silently wrong."""
+    for name, tensor in zip(names, tensors, strict=True):
+        if not isinstance(tensor, Tensor) and not hasattr(tensor, "__torch_function__"):
+            raise TypeError(
+                f"{name} is a {type(tensor).__name__}; expected a torch tensor, like the other inputs"
+            )
+    first = tensors[0]
+    if current.route.startswith("reference") or not (first.is_cpu or first.is_cuda or first.is_meta):
+        return True
+    for name, tensor in zip(names, tensors, strict=True):
+        if tensor.is_meta and not first.is_meta:
+            raise ValueError(f"{name} is on meta; expected it on {first.device}, with the other inputs")
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError('forward-mode derivatives need rtkernels.backend("reference")')
+    return False
+
+
+def _levels(shapes: Any) -> tuple[Tensor | None, list[int]]:
+    if isinstance(shapes, Tensor):
+        return shapes, []
+    sizes = flatten_shapes(shapes)
+    for size in sizes:
+        if not isinstance(size, (int, torch.SymInt)) and not hasattr(size, "__index__"):
+            raise TypeError(f"spatial_shapes is {shapes!r}; expected integers")
+    return None, sizes
+
+
+def ms_deform_attn(
+    value: Tensor, shapes: Any, locations: Tensor, weights: Tensor, points: Sequence[int], method: str
+) -> Tensor:
+    arguments = value, *_levels(shapes), locations, weights, flatten_points(points), method
+    if uses_reference(("value", "sampling_locations", "attention_weights"), (value, locations, weights)):
+        attention.fake_plain(*arguments)
+        return reference.ms_deform_attn(*arguments)
+    return attention.plain(*arguments, current.route)
+
+
+def ms_deform_attn_fused(
+    value: Tensor, shapes: Any, points: Tensor, offsets: Tensor, logits: Tensor
+) -> Tensor:
+    arguments = value, *_levels(shapes), points, offsets, logits
+    names = "value", "reference_points", "sampling_offsets", "attention_logits"
+    if uses_reference(names, (value, points, offsets, logits)):
+        attention.fake_fused(*arguments)
+        return reference.ms_deform_attn_fused(*arguments)
+    return attention.fused(*arguments, current.route)
+
+
+def roi_align_rotated(
+    features: list[Tensor], rois: Tensor, settings: tuple[Any, ...], box_grad: bool
+) -> Tensor:
+    pooling = make_pooling(*settings)
+    if uses_reference(["input"] * len(features) + ["rois"], [*features, rois]):
+        layout = roi_align.fake_forward(features, rois, *pooling)
+        return layout.copy_(
+            reference.roi_align_rotated(features, rois if box_grad else rois.detach(), pooling)
+        )
+    return roi_align.pool(
+        features, rois if box_grad else rois.detach(), *pooling, bool(box_grad), current.route
+    )
