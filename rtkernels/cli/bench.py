@@ -1,0 +1,143 @@
+"""`rtkernels bench`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rtkernels._bench import SUITES
+from rtkernels._files import write_whole
+from rtkernels.cli import CommandError
+
+_PACKAGES = "torch numba cupy-cuda13x cupy-cuda12x torchvision mmcv torch-ms-deform-attn deformops onnxruntime transformers"
+_LINE = "{:<38} {:<28} {:>10} {:>8} {:>8} {:>8}  {}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "only", nargs="*", metavar="NAME", help=f"suites ({', '.join(SUITES)}) or the first words of rows"
+    )
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
+    parser.add_argument("--threads", type=int, help="default: torch's")
+    parser.add_argument("--seconds", type=float, default=2.0, help="least time spent on a row (default: 2)")
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write the results to FILE, or print them in place of the table",
+    )
+    parser.add_argument("--list", action="store_true", help="list the rows and stop")
+
+
+def _machine(device: str) -> dict[str, Any]:
+    import torch
+
+    processor, versions = platform.machine(), {}
+    with contextlib.suppress(OSError, IndexError):
+        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    for package in _PACKAGES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    name = processor if device == "cpu" else torch.cuda.get_device_name()
+    return {"device": name, "threads": torch.get_num_threads(), "versions": versions}
+
+
+def _chosen_rows(only: list[str], device: str) -> dict[str, Callable[[], Any]]:
+    rows, unmatched = {}, set(only)
+    for suite in only if only and set(only) <= set(SUITES) else SUITES:
+        for name, build in importlib.import_module(f"rtkernels._bench.{suite}").contests(device).items():
+            matches = {word for word in only if word == suite or f"{name} ".startswith(f"{word} ")}
+            unmatched -= matches
+            if matches or not only:
+                rows[name] = build
+    if unmatched:
+        raise CommandError(f"no row for {', '.join(sorted(unmatched))} can run here; see --list")
+    return rows
+
+
+def _lines(row: dict[str, Any]) -> str:
+    def shown(number: float | None, form: str) -> str:
+        return "-" if number is None else form.format(number)
+
+    lines = []
+    for position, timing in enumerate(row["timings"]):
+        notes = ", ".join(f"{name} {value:.3g}" for name, value in row["notes"].items())
+        figures = map(
+            shown,
+            [timing[key] for key in ("milliseconds", "ratio", "peak_megabytes", "error")],
+            ("{:.3f}", "{:.2f}x", "{:.0f}", "{:.0e}"),
+        )
+        line = _LINE.format(
+            "" if position else row["row"],
+            timing["name"],
+            *figures,
+            timing["problem"] or ("" if position else notes),
+        )
+        lines.append(line.rstrip())
+    return "\n".join(lines)
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+    from tqdm import tqdm
+
+    from rtkernels._measure.timing import Contest, Timing, hold
+
+    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise CommandError("torch sees no CUDA device")
+    if args.threads is not None:
+        if args.threads < 1:
+            raise CommandError(f"--threads is {args.threads}; expected at least 1")
+        torch.set_num_threads(args.threads)
+    if args.json not in (None, "-") and (
+        Path(args.json).is_dir() or not os.access(Path(args.json).parent, os.W_OK)
+    ):
+        raise CommandError(f"cannot write {args.json}")
+    rows = _chosen_rows(args.only, device)
+    if args.list:
+        print("\n".join(rows))
+        return 0
+
+    show = (lambda text: None) if args.json == "-" else tqdm.write
+    report: dict[str, Any] = {"format": 1, "machine": _machine(device), "rows": []}
+    show(
+        f"{report['machine']['device']}, {torch.get_num_threads()} threads. Ratios are times over a row's first."
+    )
+    show(_LINE.format("row", "contender", "ms", "ratio", "peak MB", "differs", "").rstrip())
+    for name, build in (progress := tqdm(rows.items(), leave=False, disable=None, unit="row")):
+        progress.set_description(name)
+        notes: dict[str, float] = {}
+        try:
+            with contextlib.redirect_stdout(sys.stderr):  # what peers print must not spoil the JSON
+                built = build()  # a contest to hold, or timings already taken
+                timings, notes = (
+                    (hold(built, device, args.seconds), built.notes)
+                    if isinstance(built, Contest)
+                    else (built, {})
+                )
+        except Exception as error:  # the other rows are still worth having
+            timings = [Timing("rtkernels", problem=f"failed: {type(error).__name__}: {error}")]
+        built = None
+        report["rows"].append(
+            {"row": name, "timings": [asdict(timing) for timing in timings], "notes": notes}
+        )
+        show(_lines(report["rows"][-1]))
+    text = json.dumps(report, indent=1).replace(": Infinity", ": null") + "\n"
+    if args.json == "-":
+        print(text, end="")
+    elif args.json:
+        write_whole(args.json, text.encode())
+    return int(any(row["timings"][0]["problem"] for row in report["rows"]))

@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+import rtkernels
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(params=["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    """Runs the test on each backend."""
+    with rtkernels.backend("emulator" if request.param == "emulator" else "auto"):
+        yield request.param
+
+
+@pytest.fixture
+def device(backend):
+    """Runs the test on each backend, and says where its tensors belong."""
+    return "cuda" if backend == "cuda" else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
