@@ -131,16 +131,20 @@ class _Bytes:
         self.__array_interface__ = {"version": 3, "shape": (count,), "typestr": "|u1", "data": data}
 
 
+def dlpack_device(place: int, index: int) -> str:
+    """Our name for what `__dlpack_device__` returns."""
+    if place in _HOST_DEVICES:
+        return CPU
+    if place in _CUDA_DEVICES:
+        return f"cuda:{index}"
+    raise ValueError(f"got an array on DLPack device type {int(place)}; expected CPU or CUDA memory")
+
+
 def _from_dl_tensor(address: int, owner: Any, read_only: bool) -> Array:
     data, place, index, rank, code, bits, _, shape_at, strides_at, offset = _DL_TENSOR(_MEMORY, address)
     shape = _INT64S[rank](_MEMORY, shape_at)
     strides = _INT64S[rank](_MEMORY, strides_at) if strides_at else dense_strides(shape)
-    if place in _HOST_DEVICES:
-        device = CPU
-    elif place in _CUDA_DEVICES:
-        device = f"cuda:{index}"
-    else:
-        raise ValueError(f"got an array on DLPack device type {place}; expected CPU or CUDA memory")
+    device = CPU if place == 1 else dlpack_device(place, index)
     dtype = _DLPACK_DTYPES.get((code, bits)) or f"DLPack type {code} of {bits} bits"
     return Array(data + offset, shape, strides, dtype, device, owner, read_only)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -83,6 +85,18 @@ def current_stream(device: str) -> int:
     cupy = load_cupy()
     with cupy.cuda.Device(_index(device)):
         return cupy.cuda.get_current_stream().ptr
+
+
+@contextmanager
+def using_stream(device: str, stream: int) -> Iterator[None]:
+    """Makes another library's stream CuPy's current one, which also ties scratch memory to it."""
+    with load_cupy().cuda.Device(_index(device)), _stream(stream):
+        yield
+
+
+def wait_for(device: str, stream: int) -> None:
+    with load_cupy().cuda.Device(_index(device)):
+        _stream(stream).synchronize()
 
 
 def allocate(count: int, device: str) -> Any:
