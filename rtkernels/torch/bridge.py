@@ -14,6 +14,7 @@ from torch.utils.dlpack import to_dlpack
 from rtkernels.ops.checks import Description
 from rtkernels.runtime.arrays import CPU, ITEMSIZE, Array, Shape, dense_strides, from_capsule
 from rtkernels.runtime.host import Host, prefer_huge_pages
+from rtkernels.torch.export import joining_onnx_export
 
 library = torch.library.Library("rtkernels", "FRAGMENT")
 
@@ -91,6 +92,6 @@ def register(
     name = library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     for key in ("CPU", "CUDA"):
         library.impl(name, kernel, key)
-    torch.library.register_fake(f"rtkernels::{name}", fake, lib=library)
+    torch.library.register_fake(f"rtkernels::{name}", joining_onnx_export(fake), lib=library)
     torch.library.register_autograd(f"rtkernels::{name}", backward, setup_context=setup_context, lib=library)
     return getattr(torch.ops.rtkernels, name).default

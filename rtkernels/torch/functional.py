@@ -37,6 +37,9 @@ def _levels(shapes: Any) -> tuple[Tensor | None, list[int]]:
     if isinstance(shapes, Tensor):
         return shapes, []
     sizes = flatten_shapes(shapes)
+    if any(isinstance(size, Tensor) for size in sizes) and torch.jit.is_tracing():
+        # TorchScript's tracer hands out sizes as tensors, and only as tensors do they stay dynamic.
+        return torch.stack([n if isinstance(n, Tensor) else torch.tensor(n) for n in sizes]).view(-1, 2), []
     for size in sizes:
         if not isinstance(size, (int, torch.SymInt)) and not hasattr(size, "__index__"):
             raise TypeError(f"spatial_shapes is {shapes!r}; expected integers")

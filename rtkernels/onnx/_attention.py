@@ -1,0 +1,140 @@
+"""Deformable attention as ONNX nodes: standard ones, or mmdeploy's custom one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rtkernels.onnx._form import CUSTOM_FORMS
+from rtkernels.onnx._sampling import corner_grid, in_pieces, pixel_table, weighted_rows, working_dtype
+
+if TYPE_CHECKING:
+    from rtkernels.onnx._graph import Value
+
+OP_TYPE = "MMCVMultiScaleDeformableAttention"
+_OUTSIDE = -2  # as a pixel coordinate or as a location, neither neighbour is on the level
+
+
+def attention(
+    value: Value,
+    shapes: Value,
+    locations: Value,
+    weights: Value,
+    points_per_level: Sequence[int] = (),
+    method: str = "bilinear",
+    starts: Value | None = None,
+) -> Value:
+    """`ms_deform_attn`. Levels follow one another unless `starts` says where each begins."""
+    graph, dtype = value.graph, working_dtype(value, locations, weights)
+    shapes = shapes.cast("int64")
+    areas = shapes.take(0, axis=1) * shapes.take(1, axis=1)
+    if starts is None:
+        starts = graph.op("CumSum", areas, graph.value(0), exclusive=1)
+        misfit = ~areas.sum().equals(value.size(1))
+    else:
+        starts = starts.cast("int64")
+        misfit = (starts < 0) | (starts + areas > value.size(1))
+    starts = starts + graph.zero_unless(misfit, "spatial_shapes_do_not_fit_value")
+
+    operands = value.cast(dtype), shapes, starts, locations.cast(dtype), weights.cast(dtype)
+    if graph.form in CUSTOM_FORMS and method == "bilinear":
+        return _custom_node(*operands, points_per_level).cast(value.dtype)
+    return _standard_nodes(*operands, points_per_level, method).cast(value.dtype)
+
+
+def fused_attention(value: Value, shapes: Value, reference: Value, offsets: Value, logits: Value) -> Value:
+    """`ms_deform_attn_fused`."""
+    graph, dtype = value.graph, working_dtype(value, reference, offsets, logits)
+    reference, offsets = reference.cast(dtype).unsqueeze(2, 4), offsets.cast(dtype)
+    # Points or boxes is settled in the graph, because a traced model doesn't always know its last size.
+    per_box = (
+        reference.take(graph.value([-2, -1]) + reference.size(5), axis=5) * 0.5 / offsets.size(4).cast(dtype)
+    )
+    per_pixel = 1 / shapes.cast(dtype).take([1, 0], axis=1).unsqueeze(1)
+    locations = reference.take([0, 1], axis=5) + offsets * per_box.where(reference.size(5) > 2, per_pixel)
+    weights = logits.cast(dtype).apply("Softmax", axis=3).reshape(*(offsets.size(i) for i in range(5)))
+    return attention(value, shapes, locations, weights)
+
+
+def _custom_node(
+    value: Value, shapes: Value, starts: Value, locations: Value, weights: Value, counts: Sequence[int]
+) -> Value:
+    graph = value.graph
+    if counts:
+        # The node wants as many points on every level: fill up with weightless ones that lie outside.
+        slots = [
+            [sum(counts[:level]) + min(i, count - 1) for i in range(max(counts))]
+            for level, count in enumerate(counts)
+        ]
+        used = graph.value([[i < count for i in range(max(counts))] for count in counts], "bool")
+        locations = locations.take(slots, axis=3).where(used.unsqueeze(2), _OUTSIDE)
+        weights = weights.take(slots, axis=3).where(used, 0)
+    return graph.custom_op(
+        "mmdeploy", OP_TYPE, [value, shapes, starts, locations, weights], [None] * 3, im2col_step=64
+    )
+
+
+def _standard_nodes(
+    value: Value,
+    shapes: Value,
+    starts: Value,
+    locations: Value,
+    weights: Value,
+    counts: Sequence[int],
+    method: str,
+) -> Value:
+    graph, dtype = value.graph, value.dtype
+    pixels, heads, channels = (value.size(axis) for axis in (1, 2, 3))
+    batch, queries = locations.size(0), locations.size(1)
+    table = pixel_table([value.flatten(3)])
+    locations, weights = locations.flatten(3), weights.flatten(3)  # a row for each (image, query, head)
+    points = weights.size(1)
+
+    if counts:
+        level = graph.value([level for level, count in enumerate(counts) for _ in range(count)])
+    else:
+        level = graph.arange(points) / (points / shapes.size(0))
+    level = level.unsqueeze(1)
+    height, width = (shapes.take(axis, axis=1).take(level) for axis in (0, 1))
+    level_row = (starts.take(level) * heads + 1).cast("int32")
+    y_stride = (width * heads).cast("int32")
+    height, width = height.cast(dtype), width.cast(dtype)
+    outputs_per_image = (queries * heads).at_least(1)
+    x_slots = graph.arange(points) * 2
+    y_slots = x_slots + 1
+
+    def compute(outputs: Value) -> Value:
+        image, head = outputs / outputs_per_image, graph.op("Mod", outputs, heads)
+        origin = level_row + (image * (pixels * heads) + head).cast("int32")
+        x_stride = heads.cast("int32")
+        xy, weight = locations.take(outputs).transpose(1, 0), weights.take(outputs).transpose(1, 0)
+        x, y = xy.take(x_slots), xy.take(y_slots)
+        if method == "discrete":
+            (column, x_valid), (row, y_valid) = _nearest(x, width), _nearest(y, height)
+            rows = (origin + row * y_stride + column * x_stride) * (x_valid * y_valid)
+            return weighted_rows(table, rows, weight)
+        (column, x_valid, x_share), (row, y_valid, y_share) = _neighbours(x, width), _neighbours(y, height)
+        rows = corner_grid(origin + row * y_stride, column * x_stride, "Add")
+        rows = rows * corner_grid(y_valid, x_valid, "Mul")
+        return weighted_rows(table, rows, corner_grid(y_share * weight, x_share, "Mul"))
+
+    sums = in_pieces(weights.size(0), points * channels * 4, compute)
+    return sums.reshape(batch, queries, heads * channels)
+
+
+def _neighbours(location: Value, size: Value) -> tuple[Value, Value, Value]:
+    """The two pixels around each location along one axis: index, 1 if it is on the level, and share."""
+    graph = location.graph
+    position = location * size - 0.5
+    position = position.where((position > _OUTSIDE) & (position < size), _OUTSIDE)
+    below = position.apply("Floor")
+    fraction, index = position - below, graph.stack([below, below + 1])
+    valid = (index > -1) & (index < size)
+    return index.cast("int32"), valid.cast("int32"), graph.stack([1 - fraction, fraction])
+
+
+def _nearest(location: Value, size: Value) -> tuple[Value, Value]:
+    """The pixel that `method="discrete"` reads along one axis, and 1 if there is one."""
+    valid = location.is_finite() & (size > 0)
+    position = (location * size + 0.5).where(valid, 0)
+    return position.at_most(size - 1).at_least(0).cast("int32"), valid.cast("int32")

@@ -1,0 +1,220 @@
+"""Replaces the custom nodes of an ONNX model by standard ones, and leaves the rest as it is."""
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+import onnx.version_converter
+from onnx import helper
+
+from rtkernels.onnx._files import read_model, write_model
+from rtkernels.onnx._graph import OLDEST_OPSET, Graph, dtype_name
+from rtkernels.onnx._nodes import NODES, CustomNode
+
+_DEFAULT_DOMAINS = ("", "ai.onnx")
+_LOWERED = {(domain, node.op_type): node for node in NODES if node.lower for domain in node.domains}
+_SMALL_TENSOR = 1024  # bytes; type inference has no use for the contents of larger ones
+
+
+def convert_file(source: Path, target: Path, form: str, keep_unknown: bool) -> int:
+    if target.is_dir() or not target.parent.is_dir():
+        problem = "it is a folder" if target.is_dir() else "its folder does not exist"
+        raise ValueError(f"can't write {target}: {problem}")
+    try:
+        model, count = _convert_model(read_model(source), form, keep_unknown)
+        write_model(model, source.parent, target)
+    except ValueError as error:
+        raise ValueError(f"can't convert {source}: {error}") from error
+    return count
+
+
+def _convert_model(model: onnx.ModelProto, form: str, keep_unknown: bool) -> tuple[onnx.ModelProto, int]:
+    if not keep_unknown:
+        _refuse_unknown(model)
+    if any(_lowerable(model, function.node) for function in model.functions):
+        # A function has no types of its own, and its nodes' attributes may be the caller's.
+        model = onnx.inliner.inline_local_functions(model)
+    count = len(_lowerable(model, model.graph.node))
+    if count:
+        model, opset = _with_usable_opset(model)
+        _Rewriter(model, opset, form).rewrite(model.graph, _typed_twin(model).graph, ChainMap())
+        bodies = [model.graph.node, *(function.node for function in model.functions)]
+        used = {node.domain for body in bodies for node in _walk(body)}
+        for entry in list(model.opset_import):
+            if entry.domain not in used and any(entry.domain == domain for domain, _ in _LOWERED):
+                model.opset_import.remove(entry)
+    _check(model)
+    return model, count
+
+
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def _walk(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in _subgraphs(node):
+            yield from _walk(graph.node)
+
+
+def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    return [model.graph, *(graph for node in _walk(model.graph.node) for graph in _subgraphs(node))]
+
+
+def _lowered(model: onnx.ModelProto) -> dict[tuple[str, str], CustomNode]:
+    """The nodes to replace: those that we can, unless the model defines them itself."""
+    own = {(function.domain, function.name) for function in model.functions}
+    return {key: node for key, node in _LOWERED.items() if key not in own}
+
+
+def _lowerable(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    lowered = _lowered(model)
+    return [node for node in _walk(nodes) if (node.domain, node.op_type) in lowered]
+
+
+def _describe(node: onnx.NodeProto) -> str:
+    kind = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+    return f"{kind} (node {node.name or ', '.join(node.output)!r})"
+
+
+def _is_standard(node: onnx.NodeProto) -> bool:
+    return onnx.defs.has(node.op_type, "" if node.domain in _DEFAULT_DOMAINS else node.domain)
+
+
+def _refuse_unknown(model: onnx.ModelProto) -> None:
+    known = {*_LOWERED, *((function.domain, function.name) for function in model.functions)}
+    unknown: dict[tuple[str, str], str] = {}
+    for body in (model.graph.node, *(function.node for function in model.functions)):
+        for node in _walk(body):
+            if (node.domain, node.op_type) not in known and not _is_standard(node):
+                unknown.setdefault((node.domain, node.op_type), _describe(node))
+    if unknown:
+        raise ValueError(
+            f"rtkernels knows no standard form of {', '.join(unknown.values())}; "
+            "--keep-unknown (keep_unknown=True) converts the rest and leaves such nodes in place"
+        )
+
+
+def _with_usable_opset(model: onnx.ModelProto) -> tuple[onnx.ModelProto, int]:
+    opset = next((entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS), None)
+    if opset is None:
+        model.opset_import.add(domain="", version=OLDEST_OPSET)
+    elif opset < OLDEST_OPSET:
+        try:
+            model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
+        except (
+            RuntimeError,
+            onnx.version_converter.ConvertError,
+            onnx.shape_inference.InferenceError,
+        ) as error:
+            raise ValueError(f"its opset {opset} can't be raised to {OLDEST_OPSET}: {error}") from error
+    return model, max(opset or 0, OLDEST_OPSET)
+
+
+def _skeleton(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy with the same nodes, in which large and external weights are typed placeholders."""
+    twin = onnx.ModelProto()
+    twin.CopyFrom(model)
+    for graph in _graphs(twin):
+        tensors = [a.t for node in graph.node for a in node.attribute if a.HasField("t")]
+        for tensor in (*graph.initializer, *tensors):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL or len(tensor.raw_data) > _SMALL_TENSOR:
+                tensor.CopyFrom(onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=[0]))
+    return twin
+
+
+def _typed_twin(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A skeleton whose values have their element types, past custom nodes too. Its shapes mean nothing."""
+    twin = _skeleton(model)
+    for node in _lowerable(twin, twin.graph.node):
+        node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output[:1]))
+    for graph in _graphs(twin):
+        # With shapes unknown, no false clash between them can stop a type from being passed on.
+        weights = {tensor.name: tensor.data_type for tensor in graph.initializer}
+        del graph.initializer[:]
+        twin.graph.input.extend(helper.make_tensor_value_info(*item, None) for item in weights.items())
+        for info in (*graph.input, *graph.output, *graph.value_info):
+            if info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+    try:
+        return onnx.shape_inference.infer_shapes(twin)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return twin
+
+
+def _check(model: onnx.ModelProto) -> None:
+    """Refuse a graph that is damaged though it parses."""
+    twin = _skeleton(model)
+    twin.ir_version = min(twin.ir_version, onnx.IR_VERSION)
+    twin.graph.name = twin.graph.name or "graph"
+    for info in (*twin.graph.input, *twin.graph.output):
+        if info.type.HasField("tensor_type"):  # the checker asks for a rank, which no runtime needs
+            info.type.tensor_type.shape.SetInParent()
+    for node in _walk(twin.graph.node):
+        if node.domain in _DEFAULT_DOMAINS and not _is_standard(node):
+            node.domain = "unknown"
+    twin.opset_import.add(domain="unknown", version=1)
+    try:
+        onnx.checker.check_model(twin)
+    except onnx.checker.ValidationError as error:
+        raise ValueError(f"it is damaged: {' '.join(str(error).split())}") from error
+
+
+class _Rewriter:
+    def __init__(self, model: onnx.ModelProto, opset: int, form: str) -> None:
+        self._opset, self._form, self._lowered = opset, form, _lowered(model)
+        names = {name for node in _walk(model.graph.node) for name in (node.name, *node.input, *node.output)}
+        taken = {name.partition("/")[0] for name in names}
+        candidates = (f"rtkernels_{number}" for number in itertools.count())
+        self._prefixes = (prefix for prefix in candidates if prefix not in taken)
+
+    def rewrite(self, graph: onnx.GraphProto, twin: onnx.GraphProto, outer_types: ChainMap[str, int]) -> None:
+        infos = (*twin.value_info, *twin.output, *twin.input)
+        found = {
+            info.name: info.type.tensor_type.elem_type for info in infos if info.type.tensor_type.elem_type
+        }
+        types = outer_types.new_child(found | {tensor.name: tensor.data_type for tensor in graph.initializer})
+        for position in reversed(range(len(graph.node))):
+            node = graph.node[position]
+            if spec := self._lowered.get((node.domain, node.op_type)):
+                try:
+                    replacement = self._lower(node, spec, types)
+                except (TypeError, ValueError) as error:
+                    raise ValueError(f"{_describe(node)}: {error}") from error
+                del graph.node[position]
+                for offset, new_node in enumerate(replacement):
+                    graph.node.insert(position + offset, new_node)
+            else:
+                for inner, inner_twin in zip(_subgraphs(node), _subgraphs(twin.node[position]), strict=True):
+                    self.rewrite(inner, inner_twin, types)
+
+    def _lower(
+        self, node: onnx.NodeProto, spec: CustomNode, types: ChainMap[str, int]
+    ) -> list[onnx.NodeProto]:
+        *usual_dtypes, _ = spec.signatures[0]
+        if len(node.input) != len(usual_dtypes) or not all(node.input) or len(node.output) != 1:
+            raise ValueError(
+                f"it has inputs {list(node.input)} and outputs {list(node.output)}; "
+                f"expected {len(usual_dtypes)} inputs and 1 output"
+            )
+        given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        for name, kind in spec.attributes.items():
+            if not isinstance(given.get(name), int | kind):
+                raise ValueError(f"it has no {kind.__name__} attribute {name!r}")
+
+        graph = Graph(self._opset, next(self._prefixes), self._form)
+        # A type is unknown only after a node that is. mmdeploy's own kernels take just the usual ones.
+        inputs = [
+            graph.input(name, dtype_name(types[name]) if name in types else usual)
+            for name, usual in zip(node.input, usual_dtypes, strict=True)
+        ]
+        assert spec.lower is not None
+        lowered = graph.finish(spec.lower(*inputs, **{name: given[name] for name in spec.attributes}))
+        return [*lowered.node, helper.make_node("Identity", [lowered.output[0].name], node.output, node.name)]

@@ -1,0 +1,101 @@
+"""Reading and writing ONNX files, with their external weights left on disk."""
+
+import filecmp
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import onnx
+from google.protobuf.message import DecodeError, Message
+
+_ALIGNMENT = 4096  # a runtime can map weights that start on a page
+_COPY_BLOCK = 1 << 24
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError as error:
+        raise ValueError(f"it is damaged, or not an ONNX model ({error})") from error
+    if not (model.ir_version and model.graph.output and model.opset_import):
+        raise ValueError("it is damaged, or not an ONNX model (it lacks a version, outputs or opsets)")
+    return model
+
+
+def write_model(model: onnx.ModelProto, weights_folder: Path, path: Path) -> None:
+    """Write `model`, and copy its external weights from `weights_folder` into one file beside it.
+
+    The last step is one rename, and no other file is replaced, so `path` is always a whole model.
+    """
+    external = [tensor for tensor in _tensors(model) if tensor.data_location == onnx.TensorProto.EXTERNAL]
+    with tempfile.TemporaryDirectory(prefix=".rtkernels-", dir=path.parent) as scratch:
+        new_model, new_weights = Path(scratch, "model"), Path(scratch, "weights")
+        moves = [(new_model, path)]
+        if external:
+            with new_weights.open("wb") as file:
+                spans = [_copy_weights(tensor, weights_folder, file) for tensor in external]
+                _flush(file)
+            weights = _weights_path(path, new_weights)
+            for tensor, (offset, length) in zip(external, spans, strict=True):
+                del tensor.external_data[:]
+                for key, value in {"location": weights.name, "offset": offset, "length": length}.items():
+                    tensor.external_data.add(key=key, value=str(value))
+            if not weights.exists():
+                moves.insert(0, (new_weights, weights))
+        with new_model.open("wb") as file:
+            file.write(model.SerializeToString())
+            _flush(file)
+        for source, target in moves:
+            source.replace(target)
+
+
+def _flush(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    """Every tensor, wherever it is: initializers, attributes, subgraphs, functions."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, content in message.ListFields():
+        if field.message_type is not None:
+            for child in [content] if isinstance(content, Message) else content:
+                yield from _tensors(child)
+
+
+def _copy_weights(tensor: onnx.TensorProto, folder: Path, target: BinaryIO) -> tuple[int, int]:
+    """Append the tensor's bytes to `target`; returns their offset and length there."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = Path(entries.get("location", ""))
+    subject = f"the weights file {str(location)!r} of tensor {tensor.name!r}"
+    if location.is_absolute() or ".." in location.parts:
+        raise ValueError(f"{subject} is outside the model's folder")
+    if not (folder / location).is_file():
+        raise ValueError(f"{subject} is missing")
+    size = (folder / location).stat().st_size
+    start = int(entries.get("offset", 0))
+    length = int(entries.get("length", size - start))
+    if min(start, length) < 0 or start + length > size:
+        raise ValueError(f"{subject} is cut short: it has {size} bytes, too few for {length} from {start} on")
+    if length >= _ALIGNMENT:
+        target.write(bytes(-target.tell() % _ALIGNMENT))
+    offset = target.tell()
+    with (folder / location).open("rb") as source:
+        source.seek(start)
+        for done in range(0, length, _COPY_BLOCK):
+            target.write(source.read(min(_COPY_BLOCK, length - done)))
+    return offset, length
+
+
+def _weights_path(model: Path, content: Path) -> Path:
+    """A name that is free or holds these very bytes: another model may depend on any other file."""
+    for number in itertools.count():
+        path = model.with_name(f"{model.name}.{number}.data" if number else f"{model.name}.data")
+        if not os.path.lexists(path) or (path.is_file() and filecmp.cmp(path, content, shallow=False)):
+            break
+    return path

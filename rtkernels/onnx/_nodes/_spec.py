@@ -1,0 +1,33 @@
+"""What describes a custom node."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rtkernels.runtime.arrays import Array, Shape
+
+Allocate = Callable[[Shape], Array]
+
+# The dtypes of values and coordinates that run natively.
+FLOAT_PAIRS = (("float32", "float32"), ("float64", "float64"), ("float16", "float16"), ("float16", "float32"))
+
+
+@dataclass(frozen=True)
+class CustomNode:
+    """A node of mmcv or mmdeploy, with one output.
+
+    Attributes:
+        signatures: The dtypes that run natively: in each entry, the inputs' and then the output's.
+        attributes: Name and type (`int` or `float`) of each; all are required.
+        run: `run(allocate, *inputs, **attributes)` on views of the runtime's memory. It fills
+            `allocate(shape)`, which it calls once.
+        lower: `lower(*inputs, **attributes)` on graph values gives the output through standard nodes.
+            `None` where there is no standard form; `convert` then says so.
+    """
+
+    op_type: str
+    domains: tuple[str, ...]
+    signatures: tuple[tuple[str, ...], ...]
+    attributes: Mapping[str, type]
+    run: Callable[..., None]
+    lower: Callable[..., Any] | None = None

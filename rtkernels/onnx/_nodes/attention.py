@@ -1,0 +1,40 @@
+"""mmdeploy::MMCVMultiScaleDeformableAttention."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rtkernels.onnx import _attention
+from rtkernels.onnx._nodes._spec import FLOAT_PAIRS, Allocate, CustomNode
+from rtkernels.ops import attention
+from rtkernels.runtime.arrays import Array
+from rtkernels.runtime.host import NumpyHost
+
+if TYPE_CHECKING:
+    from rtkernels.onnx._graph import Value
+
+
+def _run(
+    allocate: Allocate, value: Array, shapes: Array, starts: Array, locations: Array, weights: Array
+) -> None:
+    host = NumpyHost()
+    call = attention.plain(host, value, shapes, locations, weights, level_starts=starts)
+    attention.forward(host, call, allocate(attention.rules.output_shape(value, locations)))
+
+
+def _lower(value: Value, shapes: Value, starts: Value, locations: Value, weights: Value) -> Value:
+    return _attention.attention(value, shapes, locations, weights, starts=starts)
+
+
+NODE = CustomNode(
+    op_type=_attention.OP_TYPE,
+    domains=("mmdeploy",),
+    signatures=tuple(
+        (values, sizes, sizes, coordinates, coordinates, values)
+        for values, coordinates in FLOAT_PAIRS
+        for sizes in ("int64", "int32")
+    ),
+    attributes={},  # im2col_step changes no result
+    run=_run,
+    lower=_lower,
+)

@@ -1,0 +1,211 @@
+"""Custom operators for ONNX Runtime, built with ctypes on its C API.
+
+The API is a table of functions that only ever grows at its end, so the positions below hold for every
+release from `_API_VERSION` on. No exception may leave a callback: each becomes an OrtStatus.
+"""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from typing import Any
+
+from rtkernels.onnx._elf import library_exporting
+from rtkernels.onnx._nodes import NODES, CustomNode
+from rtkernels.runtime.arrays import Array, Shape, dense_strides
+
+_API_VERSION = 16  # the first whose kernels can report an error
+_ORT_FAIL = 1
+_USE_CONVERT = "turn the model into standard ONNX with `rtkernels convert IN.onnx OUT.onnx`"
+_ELEMENT_TYPES = {"float32": 1, "int32": 6, "int64": 7, "float16": 10, "float64": 11}
+
+_P = c_void_p
+_FUNCTIONS = {  # position in OrtApi, result, arguments
+    "CreateStatus": (0, _P, c_int, c_char_p),
+    "GetErrorMessage": (2, c_char_p, _P),
+    "CreateCustomOpDomain": (26, _P, c_char_p, _P),
+    "CustomOpDomain_Add": (27, _P, _P, _P),
+    "AddCustomOpDomain": (28, _P, _P, _P),
+    "GetTensorMutableData": (51, _P, _P, _P),
+    "GetDimensionsCount": (61, _P, _P, _P),
+    "GetDimensions": (62, _P, _P, _P, c_size_t),
+    "GetTensorTypeAndShape": (65, _P, _P, _P),
+    "KernelInfoGetAttribute_float": (85, _P, _P, c_char_p, _P),
+    "KernelInfoGetAttribute_int64": (86, _P, _P, c_char_p, _P),
+    "KernelContext_GetInput": (90, _P, _P, c_size_t, _P),
+    "KernelContext_GetOutput": (91, _P, _P, c_size_t, _P, c_size_t, _P),
+    "ReleaseStatus": (93, None, _P),
+    "ReleaseTensorTypeAndShapeInfo": (99, None, _P),
+}
+
+
+class _OrtCustomOp(ctypes.Structure):
+    _fields_ = (
+        ("version", c_uint32),
+        ("CreateKernel", _P),
+        ("GetName", CFUNCTYPE(_P, _P)),
+        ("GetExecutionProviderType", CFUNCTYPE(_P, _P)),
+        ("GetInputType", CFUNCTYPE(c_int, _P, c_size_t)),
+        ("GetInputTypeCount", CFUNCTYPE(c_size_t, _P)),
+        ("GetOutputType", CFUNCTYPE(c_int, _P, c_size_t)),
+        ("GetOutputTypeCount", CFUNCTYPE(c_size_t, _P)),
+        ("KernelCompute", _P),
+        ("KernelDestroy", _P),
+        ("GetInputCharacteristic", CFUNCTYPE(c_int, _P, c_size_t)),
+        ("GetOutputCharacteristic", CFUNCTYPE(c_int, _P, c_size_t)),
+        ("GetInputMemoryType", CFUNCTYPE(c_int, _P, c_size_t)),
+        ("GetVariadicInputMinArity", CFUNCTYPE(c_int, _P)),
+        ("GetVariadicInputHomogeneity", CFUNCTYPE(c_int, _P)),
+        ("GetVariadicOutputMinArity", CFUNCTYPE(c_int, _P)),
+        ("GetVariadicOutputHomogeneity", CFUNCTYPE(c_int, _P)),
+        ("CreateKernelV2", CFUNCTYPE(_P, _P, _P, _P, POINTER(_P))),
+        ("KernelComputeV2", CFUNCTYPE(_P, _P, _P)),
+    )
+
+
+def _immortal(thing: Any) -> Any:
+    """ONNX Runtime holds bare pointers, and may use them while the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
+
+
+class _Api:
+    def __init__(self, table: int) -> None:
+        entries = ctypes.cast(table, POINTER(_P))
+        # PYFUNCTYPE keeps the GIL: these calls are too short to be worth losing it to another thread.
+        self._functions = {
+            name: ctypes.PYFUNCTYPE(*types)(entries[position])  # type: ignore[arg-type]
+            for name, (position, *types) in _FUNCTIONS.items()
+        }
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if status := self._functions[name](*arguments):
+            message = self._functions["GetErrorMessage"](status).decode(errors="replace")
+            self._functions["ReleaseStatus"](status)
+            raise RuntimeError(message)
+
+    def get(self, name: str, *arguments: Any, kind: Any = _P) -> Any:
+        """Call a function that answers through its last argument."""
+        result = kind()
+        self.call(name, *arguments, byref(result))
+        return result.value
+
+    def reporting(self, subject: str, function: Callable[..., None]) -> Callable[..., int | None]:
+        """`function`, returning an OrtStatus where it raised."""
+
+        def callback(*arguments: Any) -> int | None:
+            try:
+                function(*arguments)
+            except BaseException as error:
+                message = f"{subject}: {type(error).__name__}: {error}"
+                return self._functions["CreateStatus"](_ORT_FAIL, message.encode(errors="replace"))
+            return None
+
+        return callback
+
+    def attribute(self, info: int, name: str, kind: type) -> float:
+        suffix, c_type = ("float", c_float) if kind is float else ("int64", c_int64)
+        try:
+            return self.get(f"KernelInfoGetAttribute_{suffix}", info, name.encode(), kind=c_type)
+        except RuntimeError:
+            raise ValueError(f"the node has no {kind.__name__} attribute {name!r}") from None
+
+    def input(self, context: int, index: int, dtype: str) -> Array:
+        tensor = self.get("KernelContext_GetInput", context, index)
+        info = self.get("GetTensorTypeAndShape", tensor)
+        try:
+            shape = (c_int64 * self.get("GetDimensionsCount", info, kind=c_size_t))()
+            self.call("GetDimensions", info, shape, len(shape))
+        finally:
+            self.call("ReleaseTensorTypeAndShapeInfo", info)
+        return self._view(tensor, tuple(shape), dtype, read_only=True)
+
+    def output(self, context: int, shape: Shape, dtype: str) -> Array:
+        tensor = self.get("KernelContext_GetOutput", context, 0, (c_int64 * len(shape))(*shape), len(shape))
+        return self._view(tensor, shape, dtype, read_only=False)
+
+    def _view(self, tensor: int, shape: Shape, dtype: str, read_only: bool) -> Array:
+        address = self.get("GetTensorMutableData", tensor) or 0
+        return Array(address, shape, dense_strides(shape), dtype, read_only=read_only)
+
+
+def _custom_op(api: _Api, node: CustomNode, signature: tuple[str, ...]) -> _OrtCustomOp:
+    *input_dtypes, output_dtype = signature
+    name = ctypes.create_string_buffer(node.op_type.encode())
+    # A kernel is its attributes in memory from malloc, so that ending a session needs no Python.
+    settings = struct.Struct("".join("d" if kind is float else "q" for kind in node.attributes.values()))
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.malloc.argtypes = _P, [c_size_t]
+
+    def create(_op: int, _api: int, info: int, kernel: Any) -> None:
+        packed = settings.pack(*(api.attribute(info, *item) for item in node.attributes.items()))
+        kernel[0] = libc.malloc(settings.size + 1)
+        ctypes.memmove(kernel[0], packed, settings.size)
+
+    def compute(kernel: int, context: int) -> None:
+        values = settings.unpack(ctypes.string_at(kernel, settings.size))
+        inputs = [api.input(context, index, dtype) for index, dtype in enumerate(input_dtypes)]
+        node.run(
+            lambda shape: api.output(context, shape, output_dtype),
+            *inputs,
+            **dict(zip(node.attributes, values, strict=True)),
+        )
+
+    callbacks = {
+        "GetName": lambda _: ctypes.addressof(name),
+        "GetInputType": lambda _, index: _ELEMENT_TYPES[input_dtypes[index]],
+        "GetInputTypeCount": lambda _: len(input_dtypes),
+        "GetOutputType": lambda *_: _ELEMENT_TYPES[output_dtype],
+        "GetOutputTypeCount": lambda _: 1,
+        "CreateKernelV2": api.reporting(node.op_type, create),
+        "KernelComputeV2": api.reporting(node.op_type, compute),
+    }
+    op = _OrtCustomOp(version=_API_VERSION, KernelDestroy=ctypes.cast(libc.free, _P))
+    for field, kind, *_ in _OrtCustomOp._fields_:
+        if issubclass(kind, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+            # To the other questions the answer is 0: on the CPU, required, in default memory.
+            setattr(op, field, kind(callbacks.get(field, lambda *_: 0)))
+    return _immortal(op)
+
+
+_domains: dict[int, list[int]] = {}  # by API table, as a process can hold several copies of the runtime
+
+
+def _add_domains(api: _Api, table: int, options: int) -> None:
+    if table not in _domains:
+        names = {name for node in NODES for name in node.domains}
+        made = {name: api.get("CreateCustomOpDomain", name.encode()) for name in sorted(names)}
+        for node in NODES:
+            for signature in node.signatures:
+                op = _custom_op(api, node, signature)
+                for name in node.domains:
+                    api.call("CustomOpDomain_Add", made[name], byref(op))
+        _domains[table] = list(made.values())
+    for domain in _domains[table]:
+        api.call("AddCustomOpDomain", options, domain)
+
+
+@CFUNCTYPE(_P, _P, POINTER(CFUNCTYPE(_P, c_uint32)))
+def _register_custom_ops(options: int, api_base: Any) -> int | None:
+    get_api = api_base[0]
+    table = get_api(_API_VERSION)
+    if not table:
+        return _Api(get_api(1)).reporting("rtkernels", _refuse_old_runtime)()
+    api = _Api(table)
+    return api.reporting("rtkernels", _add_domains)(api, table, options)
+
+
+def _refuse_old_runtime() -> None:
+    raise RuntimeError(f"native nodes need onnxruntime 1.{_API_VERSION} or later; upgrade, or {_USE_CONVERT}")
+
+
+@functools.cache
+def library_path() -> str:
+    address = ctypes.cast(_immortal(_register_custom_ops), _P).value or 0
+    try:
+        return library_exporting("RegisterCustomOps", address)
+    except OSError as error:
+        raise RuntimeError(
+            f"rtkernels can't offer ONNX Runtime its library here: {error}. Instead, {_USE_CONVERT}."
+        ) from error

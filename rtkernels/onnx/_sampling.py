@@ -1,0 +1,77 @@
+"""What the standard forms of both operators share: weighted sums of rows gathered from a table.
+
+The table holds one pixel a row, after a row of zeros. A sample outside the map reads that row, because
+multiplying a real pixel by zero would let its NaN through. Sample geometry is laid out `[samples, outputs]`,
+so that broadcasts run along the long axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from rtkernels.runtime.arrays import FLOATS, compute_dtype
+
+if TYPE_CHECKING:
+    from rtkernels.onnx._graph import Value
+
+# Elements that one trip of a Loop gathers: enough to hide the cost of its nodes, few enough to stay in cache.
+GATHER_BUDGET = 1 << 21
+# Without Loop the outputs are cut into this many pieces, each with its own copy of the nodes.
+_UNROLLED_PIECES = 8
+
+
+def working_dtype(*values: Value) -> str:
+    """The dtype of coordinates and sums."""
+    for value in values:
+        if value.dtype not in FLOATS:
+            raise TypeError(
+                f"input {value.name!r} has dtype {value.dtype}; expected one of {', '.join(FLOATS)}"
+            )
+    return compute_dtype(*(value.dtype for value in values))
+
+
+def ceil_div(count: Value, step: Value | int) -> Value:
+    return (count + step - 1) / step
+
+
+def pixel_table(pixels: Sequence[Value]) -> Value:
+    """Matrices `[pixels, channels]` one after another, from row 1 on."""
+    first = pixels[0]
+    return first.graph.concat([first.graph.zeros(first.dtype, 1, first.size(1)), *pixels])
+
+
+def weighted_rows(table: Value, rows: Value, weights: Value) -> Value:
+    """`[n, channels]` from `rows` and `weights`, both `[terms, n]`."""
+    gathered = table.take(rows.transpose(1, 0))
+    return table.graph.op("MatMul", weights.transpose(1, 0).unsqueeze(1), gathered).squeeze(1)
+
+
+def corner_grid(along_y: Value, along_x: Value, combine: str) -> Value:
+    """`[4 * samples, n]` from the two neighbours along each axis, both `[2, samples, n]`."""
+    return along_y.graph.op(combine, along_y.unsqueeze(1), along_x.unsqueeze(0)).flatten(3)
+
+
+def in_pieces(count: Value, elements_each: Value, compute: Callable[[Value], Value]) -> Value:
+    """`compute(arange(count))`, a matrix with a row for each index, a piece at a time to bound memory."""
+    graph = count.graph
+    if graph.form == "no-loop":
+        pieces = graph.value(_UNROLLED_PIECES)
+    else:
+        pieces = ceil_div(count, (GATHER_BUDGET / elements_each.at_least(1)).at_least(1)).at_least(1)
+    length = ceil_div(count, pieces)
+    offsets, last = graph.arange(length), count - 1
+
+    def piece(number: Value | int) -> Value:
+        # Pieces are equally long: the final ones repeat the last index.
+        return compute((offsets + length * number).at_most(last))
+
+    if graph.form == "no-loop":
+        return graph.concat([piece(number) for number in range(_UNROLLED_PIECES)]).head(count)
+    return graph.loop_stack(pieces, piece).flatten(2).head(count)
+
+
+def unpermute(rows: Value, order: Value) -> Value:
+    """`rows`, whose row `i` belongs at `order[i]`, put in place."""
+    graph = rows.graph
+    return rows.take(graph.op("ScatterElements", order, order, graph.arange(order.size(0))))

@@ -1,0 +1,87 @@
+"""Our operators in the `dynamo=False` exporter, whose graph is TorchScript's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+import torch
+from torch.onnx._internal.torchscript_exporter import _type_utils, jit_utils
+
+from rtkernels.onnx._form import current_form
+from rtkernels.onnx._graph import Graph, dtype_name
+from rtkernels.torch.export.translations import TRANSLATIONS
+
+_ATTRIBUTE_SUFFIXES = {
+    onnx.AttributeProto.INT: "i",
+    onnx.AttributeProto.INTS: "i",
+    onnx.AttributeProto.FLOAT: "f",
+    onnx.AttributeProto.TENSOR: "t",
+}
+
+
+def translate(name: str, context: Any, arguments: Sequence[Any]) -> Any:
+    graph = Graph(context.opset, "rtkernels", current_form.get())
+    values: dict[str, Any] = {}
+
+    def enter(argument: Any, is_tensor: bool) -> Any:
+        node = argument.node()
+        if node.mustBeNone():
+            return None
+        if node.kind() == "prim::ListConstruct":
+            return [enter(item, is_tensor) for item in node.inputs()]
+        if node.kind() == "onnx::Constant" and not is_tensor:
+            return node.s("value") if node.kindOf("value") == "s" else node.t("value").tolist()
+        usual = _type_utils.JitScalarType.FLOAT if is_tensor else _type_utils.JitScalarType.INT64
+        element_type = _type_utils.JitScalarType.from_value(argument, usual).onnx_type()
+        key = f"input{len(values)}"
+        values[key] = argument
+        return graph.input(key, dtype_name(int(element_type)))
+
+    schema = getattr(torch.ops.rtkernels, name.partition("::")[2]).default._schema
+    entered = [
+        enter(argument, "Tensor" in str(parameter.type))
+        for argument, parameter in zip(arguments, schema.arguments, strict=True)
+    ]
+    (output,) = _replay(context, graph.finish(TRANSLATIONS[name](*entered)), values)
+    return output
+
+
+def _tensor_type(info: onnx.ValueInfoProto) -> Any:
+    tensor_type = info.type.tensor_type
+    typed = torch._C.TensorType.get().with_dtype(getattr(torch, dtype_name(tensor_type.elem_type)))
+    sizes = [size.dim_value or None for size in tensor_type.shape.dim]
+    return typed.with_sizes(sizes) if tensor_type.HasField("shape") else typed
+
+
+def _replay(context: Any, graph: onnx.GraphProto, values: dict[str, Any]) -> list[Any]:
+    declared = {info.name: _tensor_type(info) for info in graph.value_info}
+    for node in graph.node:
+        inputs = [values[name] for name in node.input]
+        if node.op_type == "Loop":
+            outputs = _replay_loop(context, node.attribute[0].g, inputs, values)
+        else:
+            name = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+            outputs = context.op(name, *inputs, outputs=len(node.output), **_attributes(node))
+            if node.output[0] in declared:
+                outputs.setType(declared[node.output[0]])
+        values.update(zip(node.output, outputs if isinstance(outputs, tuple) else [outputs], strict=True))
+    return [values[info.name] for info in graph.output]
+
+
+def _replay_loop(context: Any, body: onnx.GraphProto, inputs: list[Any], values: dict[str, Any]) -> Any:
+    output, (inner,), _ = jit_utils.add_op_with_blocks(context, "Loop", *inputs, n_blocks=1)
+    for info in body.input:
+        values[info.name] = inner.block.addInputToBlock().setType(_tensor_type(info))
+    for result in _replay(inner, body, values):
+        inner.block.registerOutput(result)
+    return output.setType(_tensor_type(body.output[-1]))
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    attributes = {}
+    for attribute in node.attribute:
+        content = onnx.helper.get_attribute_value(attribute)
+        if attribute.type == onnx.AttributeProto.TENSOR:
+            content = torch.tensor(onnx.numpy_helper.to_array(content))
+        attributes[f"{attribute.name}_{_ATTRIBUTE_SUFFIXES[attribute.type]}"] = content
+    return attributes
