@@ -103,7 +103,7 @@ class MultiScaleDeformableAttention(nn.Module):
             spatial_shapes,
             reference_points,
             self.sampling_offsets(query).unflatten(2, (self.num_heads, self.num_levels, self.num_points, 2)),
-            self.attention_weights(query).unflatten(2, (self.num_heads, -1)),
+            self.attention_weights(query).unflatten(2, (self.num_heads, self.num_levels * self.num_points)),
         )
         output = self.output_proj(sampled)
         return self.dropout(output if self.batch_first else output.transpose(0, 1)) + identity
