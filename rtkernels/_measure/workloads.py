@@ -41,6 +41,14 @@ class Call:
         )
         return replace(self, args=args)
 
+    def on(self, device: str) -> Call:
+        """Moves every tensor, of any dtype."""
+
+        def moved(x: Any) -> Any:
+            return [*map(moved, x)] if isinstance(x, list) else x.to(device) if isinstance(x, Tensor) else x
+
+        return replace(self, args=tuple(map(moved, self.args)))
+
     def leaves(self) -> list[Tensor]:
         chosen = [self.args[i] for i in self.differentiable]
         return [tensor for x in chosen for tensor in (x if isinstance(x, list) else [x])]

@@ -1,0 +1,68 @@
+"""Whether each backend can run here, and if not, how to mend it."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import shutil
+from typing import NamedTuple
+
+import torch
+
+from rtkernels.runtime import cuda
+
+BACKENDS = ("cpu", "emulator", "cuda")
+
+
+class Status(NamedTuple):
+    works: bool
+    remark: str  # what it runs on, or what is missing and how to get it
+
+
+def _cpu() -> Status:
+    try:
+        import numba
+    except Exception as error:
+        return Status(False, f"Numba does not load ({error}). Run `pip install --upgrade numba numpy`.")
+    return Status(True, f"Numba {numba.__version__}, {torch.get_num_threads()} threads")
+
+
+def _emulator() -> Status:
+    from rtkernels.runtime.emulator import build
+
+    try:
+        build.scheduler()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        advice = "; the emulator needs Linux and GCC's own g++" if shutil.which("g++") else ""
+        return Status(False, f'{cause}{advice}. Only the lab and backend("emulator") use it.')
+    return Status(True, "runs the CUDA source on the CPU")
+
+
+def _cuda() -> Status:
+    if not torch.cuda.is_available():
+        if torch.version.cuda is None:
+            return Status(
+                False, "this torch was built without CUDA. With an NVIDIA GPU, install a CUDA build."
+            )
+        return Status(
+            False,
+            f"torch (CUDA {torch.version.cuda}) sees no GPU. If there is one, check the driver with "
+            "`nvidia-smi`, and CUDA_VISIBLE_DEVICES.",
+        )
+    builds = sorted(set(importlib.metadata.packages_distributions().get("cupy", [])))
+    if len(builds) > 1:
+        return Status(False, f"{' and '.join(builds)} overwrite each other. Uninstall all, then install one.")
+    try:
+        cupy = cuda.load_cupy()
+    except RuntimeError as error:
+        return Status(False, str(error))
+    try:
+        cupy.RawModule(code='extern "C" __global__ void probe() {}').get_function("probe")
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        return Status(False, f"CuPy cannot compile for this GPU ({cause}). {cuda.install_hint()}")
+    return Status(True, f"{torch.cuda.get_device_name()}, CuPy {cupy.__version__}")
+
+
+def status(backend: str) -> Status:
+    return {"cpu": _cpu, "emulator": _emulator, "cuda": _cuda}[backend]()
