@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from rtkernels._api import (
     backend,
+    box_iou_rotated,
     ms_deform_attn,
     ms_deform_attn_fused,
     multi_level_roi_align_rotated,
+    nms_rotated,
     roi_align_rotated,
 )
 
@@ -29,9 +31,11 @@ __all__ = [
     "MultiScaleDeformableAttention",
     "RoIAlignRotated",
     "backend",
+    "box_iou_rotated",
     "ms_deform_attn",
     "ms_deform_attn_fused",
     "multi_level_roi_align_rotated",
+    "nms_rotated",
     "roi_align_rotated",
 ]
 

@@ -136,3 +136,41 @@ def multi_level_roi_align_rotated(
     return _adapter(features[0] if features else rois).roi_align_rotated(
         list(features), rois, settings, box_grad
     )
+
+
+def box_iou_rotated(
+    bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False, clockwise: bool = True
+) -> Tensor:
+    """The overlap of rotated boxes, from 0 to 1.
+
+    A box whose width or height is not positive, or that holds a NaN or an infinity, overlaps nothing.
+
+    Args:
+        bboxes1: [N, 5]: cx, cy, w, h, radians.
+        bboxes2: [M, 5].
+        mode: "iou" divides the intersection by the union, "iof" by the area of the box from `bboxes1`.
+        aligned: compare each box only with the one in the same row. Only this form has gradients.
+        clockwise: a positive angle turns the box clockwise, with y pointing down.
+
+    Returns:
+        [N, M], or [N] if `aligned`, in bboxes1's dtype.
+    """
+    return _adapter(bboxes1).box_iou_rotated(bboxes1, bboxes2, mode, bool(aligned), bool(clockwise))
+
+
+def nms_rotated(
+    dets: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None = None, clockwise: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Greedy non-maximum suppression of rotated boxes. On equal scores the lower index wins.
+
+    Args:
+        dets: [N, 5]: cx, cy, w, h, radians.
+        scores: [N].
+        iou_threshold: a box goes if its IoU with a better one that stays is strictly above this.
+        labels: [N]. Boxes suppress only those with the same label.
+        clockwise: a positive angle turns the box clockwise, with y pointing down.
+
+    Returns:
+        The boxes that stay with their scores, [n, 6], and their int64 indices, [n]; best first.
+    """
+    return _adapter(dets).nms_rotated(dets, scores, iou_threshold, labels, bool(clockwise))

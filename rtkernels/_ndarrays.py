@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rtkernels.ops import attention, roi_align
+from rtkernels.ops import attention, boxes, roi_align
 from rtkernels.ops.attention.rules import flatten_points, flatten_shapes
+from rtkernels.ops.boxes.rules import make_threshold
 from rtkernels.ops.roi_align.rules import make_pooling
 from rtkernels.runtime import route
-from rtkernels.runtime.arrays import Array, from_dlpack, from_numpy
+from rtkernels.runtime.arrays import Array, compute_dtype, from_dlpack, from_numpy
 from rtkernels.runtime.host import CupyHost, NumpyHost
 
 
@@ -70,3 +71,21 @@ def roi_align_rotated(features: list[Any], rois: Any, settings: tuple[Any, ...],
     maps, rois = [_view("input", feature) for feature in features], _view("rois", rois)
     host = _host(maps[0] if maps else rois)
     return host.native(roi_align.forward(host, maps, rois, make_pooling(*settings)))
+
+
+def box_iou_rotated(bboxes1: Any, bboxes2: Any, mode: str, aligned: bool, clockwise: bool) -> Any:
+    first, second = _view("bboxes1", bboxes1), _view("bboxes2", bboxes2)
+    host = _host(first)
+    return host.native(boxes.iou(host, first, second, mode, aligned, clockwise))
+
+
+def nms_rotated(
+    dets: Any, scores: Any, iou_threshold: float, labels: Any, clockwise: bool
+) -> tuple[Any, Any]:
+    given, ranks = _view("dets", dets), _view("scores", scores)
+    host, classes = _host(given), None if labels is None else _view("labels", labels)
+    keep = host.native(boxes.nms(host, given, ranks, make_threshold(iou_threshold), classes, clockwise))
+    dtype = given.dtype if given.dtype == ranks.dtype else compute_dtype(given.dtype, ranks.dtype)
+    kept = host.native(host.empty((len(keep), 6), dtype))
+    kept[:, :5], kept[:, 5] = dets[keep], scores[keep]
+    return kept, keep

@@ -23,6 +23,9 @@ LAUNCH = {
     "attention_backward_unroll": 2,
     # Boxes are split by channel until there are this many blocks.
     "roi_least_blocks": 2048,
+    # Rotated IoU and NMS. NMS settles a chunk of boxes at a time, with a mask of chunk² bits.
+    "box_threads": 128,
+    "nms_chunk": 4096,
 }
 
 

@@ -112,6 +112,17 @@ def fill_zero(array: Array, stream: int) -> None:
             cupy.cuda.runtime.memsetAsync(array.address, 0, array.size * array.itemsize, stream)
 
 
+def download(array: Array, stream: int) -> Any:
+    """A NumPy copy of a dense array. Waits for the stream."""
+    import numpy as np
+
+    copy, runtime = np.empty(array.shape, array.dtype), load_cupy().cuda.runtime
+    with load_cupy().cuda.Device(_index(array.device)):
+        runtime.memcpyAsync(copy.ctypes.data, array.address, copy.nbytes, runtime.memcpyDeviceToHost, stream)
+    wait_for(array.device, stream)
+    return copy
+
+
 def as_cupy(array: Array) -> Any:
     """For arrays whose owner came from `allocate`."""
     dtype: Any = array.dtype

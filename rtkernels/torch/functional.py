@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from rtkernels.ops.attention.rules import flatten_points, flatten_shapes
+from rtkernels.ops.boxes.rules import check_mode, make_threshold
 from rtkernels.ops.roi_align.rules import make_pooling
 from rtkernels.runtime.route import current
-from rtkernels.torch import attention, reference, roi_align
+from rtkernels.torch import attention, boxes, boxes_reference, reference, roi_align
 
 
 def uses_reference(names: Sequence[str], tensors: Sequence[Any]) -> bool:
@@ -79,3 +80,32 @@ def roi_align_rotated(
     return roi_align.pool(
         features, rois if box_grad else rois.detach(), *pooling, bool(box_grad), current.route
     )
+
+
+def box_iou_rotated(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool) -> Tensor:
+    check_mode(mode)
+    by_reference = uses_reference(("bboxes1", "bboxes2"), (bboxes1, bboxes2))
+    if not aligned:
+        bboxes1, bboxes2 = bboxes1.detach(), bboxes2.detach()
+    if by_reference:
+        boxes.fake_iou(bboxes1, bboxes2, mode, aligned)
+        return boxes_reference.box_iou_rotated(bboxes1, bboxes2, mode, aligned, clockwise)
+    return boxes.iou(bboxes1, bboxes2, mode, aligned, clockwise, current.route)
+
+
+def nms_rotated(
+    dets: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None, clockwise: bool
+) -> tuple[Tensor, Tensor]:
+    tensors = (dets, scores) if labels is None else (dets, scores, labels)
+    by_reference = uses_reference(("dets", "scores", "labels")[: len(tensors)], tensors)
+    arguments = dets.detach(), scores.detach(), make_threshold(iou_threshold), labels, clockwise
+    if by_reference:
+        boxes.check_nms(*arguments)
+        keep = boxes_reference.nms_rotated(*arguments)
+    else:
+        keep = boxes.nms(*arguments, current.route)
+    dtype = torch.promote_types(dets.dtype, scores.dtype)
+    # Under autocast, `cat` refuses the other half type.
+    with torch.autocast("cuda" if dets.is_cuda else "cpu", enabled=False):
+        columns = dets.index_select(0, keep).to(dtype), scores.index_select(0, keep).to(dtype).unsqueeze(1)
+        return torch.cat(columns, 1), keep

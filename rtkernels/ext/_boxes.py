@@ -1,0 +1,44 @@
+"""Rotated IoU and NMS as `mmcv._ext` has them. Angles are clockwise."""
+
+from math import prod
+from typing import Any
+
+from rtkernels.ext._exchange import Exchange
+from rtkernels.ops import boxes, checks
+from rtkernels.ops.boxes import rules
+
+
+def box_iou_rotated(boxes1: Any, boxes2: Any, ious: Any, mode_flag: int, aligned: bool) -> None:
+    """Overwrites `ious` with `rtkernels.box_iou_rotated`: IoU for `mode_flag` 0, IoF for 1.
+
+    `ious` is flat, [N * M], or else [N, M]; if `aligned`, [N].
+    """
+    if mode_flag not in (0, 1):
+        raise ValueError(f"mode_flag is {mode_flag!r}; expected 0 (IoU) or 1 (IoF)")
+    mode = rules.MODES[int(mode_flag)]
+    with Exchange(boxes1=boxes1, boxes2=boxes2, ious=ious) as arrays:
+        first, second, target = arrays["boxes1"], arrays["boxes2"], arrays.destination("ious")
+        shape = rules.check_iou(first, second, mode, aligned)
+        if target.shape != shape:
+            checks.expect_shape("ious", target, "one place for each pair", (prod(shape),))
+            target = target.view(shape, (shape[1] * target.strides[0], target.strides[0]))
+        direct = None if arrays.overlaps_another("ious") else target
+        checks.deliver(
+            arrays.host, boxes.iou(arrays.host, first, second, mode, aligned, True, direct), target
+        )
+
+
+def nms_rotated(
+    dets: Any, scores: Any, order: Any, dets_sorted: Any, labels: Any, iou_threshold: float, multi_label: bool
+) -> Any:
+    """The int64 indices that `rtkernels.nms_rotated` keeps.
+
+    With `multi_label`, boxes suppress only those with the same entry in `labels`, and `dets` may have the
+    sixth column that mmcv appends. `order` and `dets_sorted` are not read: the caller's sort may be unstable.
+    """
+    threshold = rules.make_threshold(iou_threshold)
+    with Exchange(dets=dets, scores=scores, **({"labels": labels} if multi_label else {})) as arrays:
+        given, classes = arrays["dets"], arrays["labels"] if multi_label else None
+        if multi_label and given.shape[1:] == (6,):
+            given = given.view((given.shape[0], 5), given.strides)
+        return arrays.give(boxes.nms(arrays.host, given, arrays["scores"], threshold, classes, True))

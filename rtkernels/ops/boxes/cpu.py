@@ -1,0 +1,98 @@
+"""Splits rotated IoU and NMS into tasks for the CPU kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rtkernels.ops.boxes import cpu_kernels as kernels
+from rtkernels.ops.boxes.cpu_kernels import BOXES_PER_TASK, TILE
+from rtkernels.runtime.arrays import Array, compute_dtype, from_numpy
+from rtkernels.runtime.cpu.threads import tile_for, workers_for
+from rtkernels.runtime.host import Host
+from rtkernels.runtime.launch import blocks_for
+
+# Rough costs in multiply-adds, for choosing the number of workers.
+_BOX_COST, _PAIR_COST = 100, 8
+
+
+def _turn(clockwise: bool) -> float:
+    return 1.0 if clockwise else -1.0
+
+
+def _run_per_box(host: Host, kernel: Any, count: int, arguments: tuple[Any, ...]) -> None:
+    kernel.run(blocks_for(count, BOXES_PER_TASK), workers_for(count * _BOX_COST, host.threads), arguments)
+
+
+def _table(host: Host, boxes: Array, clockwise: bool, unbounded: bool = False) -> Array:
+    count = boxes.shape[0]
+    table = host.empty((kernels.table_places(count) * kernels.TABLE_BYTES_PER_BOX,), "uint8")
+    arguments = kernels.Tabulation(boxes.address, count, _turn(clockwise), table.address, unbounded)
+    _run_per_box(host, kernels.tabulate(boxes.dtype), count, arguments)
+    return table
+
+
+def _aligned(
+    host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array, *gradients: Array
+) -> None:
+    """With `gradients`, the backward pass, and `ious` is the incoming gradient."""
+    count, addresses = first.shape[0], [array.address for array in (ious, *gradients)]
+    arguments = kernels.Aligned(
+        first.address, second.address, count, over_first, _turn(clockwise), *addresses
+    )
+    _run_per_box(host, kernels.aligned(first.dtype, second.dtype, bool(gradients)), count, arguments)
+
+
+def _pairwise(
+    host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array
+) -> None:
+    rows, columns = ious.shape
+    row_table, column_table = _table(host, first, clockwise), _table(host, second, clockwise)
+    workers, tiles = workers_for(rows * columns * _PAIR_COST, host.threads), blocks_for(columns, TILE)
+    band = tile_for(rows, tiles, workers)
+    arguments = kernels.Pairwise(
+        row_table.address, rows, column_table.address, columns, over_first, band, ious.address
+    )
+    kernels.pairwise(ious.dtype).run(blocks_for(rows, band) * tiles, workers, arguments)
+
+
+def box_iou(host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array) -> None:
+    (_aligned if len(ious.shape) == 1 else _pairwise)(host, first, second, over_first, clockwise, ious)
+
+
+box_iou_backward = _aligned
+
+
+def _best_first(scores: Any) -> Any:
+    """Descending, NaN first, and the lower index first among equals."""
+    order = np.argsort(scores)
+    ascending = scores[order]
+    if (ascending[:-1] < ascending[1:]).all():  # no ties: skip the stable sort, which is far slower
+        return order[::-1]
+    return len(scores) - 1 - np.argsort(scores[::-1], kind="stable")[::-1]
+
+
+def nms(host: Host, boxes: Array, scores: Array, labels: Array | None, cut: float, clockwise: bool) -> Array:
+    count = boxes.shape[0]
+    order = _best_first(host.dense(scores, compute_dtype(scores.dtype)).numpy())
+    ranked = from_numpy(boxes.numpy().take(order, 0))
+    ranked.dtype = boxes.dtype  # NumPy holds bfloat16 as integers
+    table = _table(host, ranked, clockwise, unbounded=cut < 0)
+    classes = np.zeros(count, np.int64) if labels is None else labels.numpy()[order]
+    if classes.dtype != np.int64:
+        classes = np.unique(classes, return_inverse=True)[1].astype(np.int64)
+    suppressed = np.zeros(count, np.bool_)
+    shared = table.address, count, classes.ctypes.data, suppressed.ctypes.data, cut
+    kernel = kernels.suppress()
+    # One worker settles a tile in order; then its survivors meet all later tiles at once.
+    for top in range(0, count, TILE):
+        bottom = min(top + TILE, count)
+        kernel.run(1, 1, kernels.Suppression(*shared, top, bottom, top))
+        if bottom < count:
+            later = kernels.Suppression(*shared, top, bottom, bottom)
+            kernel.run(blocks_for(count - bottom, TILE), host.threads, later)
+    kept = order[~suppressed]
+    keep = host.empty(kept.shape, "int64")
+    keep.numpy()[:] = kept
+    return keep

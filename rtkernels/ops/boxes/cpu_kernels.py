@@ -1,0 +1,206 @@
+"""The CPU kernels of rotated IoU and NMS.
+
+Pairwise IoU and NMS work on a `Table` of boxes. One box's upright bounds are compared with 64 others' at
+a time; the few pairs that pass are queued, and clipped a vector at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from rtkernels.ops.boxes import cpu_geometry as geometry
+from rtkernels.ops.boxes.cpu_geometry import Box
+from rtkernels.runtime.cpu import simd
+from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
+from rtkernels.runtime.cpu.memory import Pointer, on_stack
+from rtkernels.runtime.cpu.simd import Value, Variable, loop, minimum, select, when
+
+LANES = 4
+WORD = 64  # bounds compared at once
+TILE = 2048  # most columns in a task: their bounds fill a first-level cache
+BOXES_PER_TASK = 4096
+TABLE_BYTES_PER_BOX = 6 * 8 + 4 * 4
+_QUEUE = 256  # pairs that pairwise IoU collects before it clips them
+
+
+def table_places(count: Any) -> Any:
+    """With room for reading a word that starts at the last box."""
+    return (count // WORD + 2) * WORD
+
+
+class Table:
+    """Four float32 planes of bounds, then one `Box` after another."""
+
+    def __init__(self, address: Value, count: Value) -> None:
+        places = table_places(count)
+        self.planes = [Pointer(address, "float32") + side * places for side in range(4)]
+        self.boxes = Pointer(address + 16 * places, "float64")
+
+    def gather(self, indices: Sequence[Value]) -> Box:
+        return Box(*_gather(self.boxes, indices, 6))
+
+    def near(self, bounds: Sequence[Value], start: Value, stop: Value) -> Iterator[Value]:
+        """Loops over the boxes in a range whose bounds meet these."""
+        for first in loop(start, stop, WORD):
+            left, top, right, bottom = ((plane + first).load(WORD) for plane in self.planes)
+            meets = (left <= bounds[2]) & (top <= bounds[3]) & (right >= bounds[0]) & (bottom >= bounds[1])
+            in_range = simd.constant(-1, "int64") >> (WORD - minimum(stop - first, WORD))
+            word = Variable(Value(simd.builder.bitcast(meets.ir, ir.IntType(WORD))) & in_range)
+            for _ in loop(0, Value(simd.builder.ctpop(word.value.ir))):
+                yield first + Value(simd.builder.cttz(word.value.ir, ir.IntType(1)(1)))
+                word.value = word.value & (word.value - 1)
+
+
+def _lanes(first: Value, stop: Value) -> list[Value]:
+    """Past the end the last item repeats, which makes a short vector safe to read and to write."""
+    return [minimum(first + lane, stop - 1) for lane in range(LANES)]
+
+
+def _gather(rows: Pointer, indices: Sequence[Value], width: int) -> list[Value]:
+    return [simd.vector_of([rows[index * width + column] for index in indices]) for column in range(width)]
+
+
+def _scatter(rows: Pointer, indices: Sequence[Value], columns: Sequence[Value]) -> None:
+    for lane, index in enumerate(indices):
+        for position, column in enumerate(columns):
+            rows[index * len(columns) + position] = column[lane]
+
+
+def _vectors(task: Value, count: Value) -> Iterator[list[Value]]:
+    for first in loop(task * BOXES_PER_TASK, minimum((task + 1) * BOXES_PER_TASK, count), LANES):
+        yield _lanes(first, count)
+
+
+def _read(address: Value, dtype: str, indices: Sequence[Value], turn: Value) -> Box:
+    return geometry.make_box(_gather(Pointer(address, dtype), indices, 5), turn)
+
+
+class Tabulation(NamedTuple):
+    boxes: int
+    count: int
+    turn: float
+    table: int
+    unbounded: int  # every box is near every other
+
+
+@cpu_kernel(Tabulation)
+def tabulate(dtype: str) -> Body:
+    def body(task: Value, _: Value, given: Any) -> None:
+        table = Table(given.table, given.count)
+        for indices in _vectors(task, given.count):
+            box = _read(given.boxes, dtype, indices, given.turn)
+            _scatter(table.boxes, indices, box)
+            limits = -math.inf, -math.inf, math.inf, math.inf
+            for plane, side, limit in zip(table.planes, geometry.bounds(box), limits, strict=True):
+                (plane + indices[0]).store(select(given.unbounded != 0, limit, side))
+
+    return body
+
+
+class Aligned(NamedTuple):
+    first: int
+    second: int
+    count: int
+    over_first: int
+    turn: float
+    ious: int  # or their gradient
+    first_gradient: int = 0
+    second_gradient: int = 0
+
+
+@cpu_kernel(Aligned)
+def aligned(first_dtype: str, second_dtype: str, backward: bool) -> Body:
+    def body(task: Value, _: Value, given: Any) -> None:
+        ious, over_first = Pointer(given.ious, first_dtype), given.over_first != 0
+        for indices in _vectors(task, given.count):
+            first = _read(given.first, first_dtype, indices, given.turn)
+            second = _read(given.second, second_dtype, indices, given.turn)
+            if backward:
+                incoming = _gather(ious, indices, 1)[0]
+                gradients = geometry.overlap_gradients(first, second, over_first, given.turn, incoming)
+                _scatter(Pointer(given.first_gradient, first_dtype), indices, gradients[0])
+                _scatter(Pointer(given.second_gradient, second_dtype), indices, gradients[1])
+            else:
+                _scatter(ious, indices, geometry.overlap(first, second, over_first)[:1])
+
+    return body
+
+
+class Pairwise(NamedTuple):
+    row_table: int
+    rows: int
+    column_table: int
+    columns: int
+    over_first: int
+    rows_per_task: int
+    ious: int
+
+
+@cpu_kernel(Pairwise)
+def pairwise(dtype: str) -> Body:
+    def body(task: Value, _: Value, given: Any) -> None:
+        rows, columns = Table(given.row_table, given.rows), Table(given.column_table, given.columns)
+        tiles = (given.columns + TILE - 1) // TILE
+        top, left = task // tiles * given.rows_per_task, task % tiles * TILE
+        bottom, right = minimum(top + given.rows_per_task, given.rows), minimum(left + TILE, given.columns)
+        ious = Pointer(given.ious, dtype)
+        queued_rows, queued_columns = on_stack(_QUEUE + TILE, "int64"), on_stack(_QUEUE + TILE, "int64")
+        queued = Variable(simd.constant(0, "int64"))
+        for row in loop(top, bottom):
+            (ious + (row * given.columns + left)).clear(right - left)
+            for column in columns.near([plane[row] for plane in rows.planes], left, right):
+                place = queued.value
+                queued_rows[place], queued_columns[place], queued.value = row, column, place + 1
+            with when((queued.value >= _QUEUE) | (row + 1 == bottom)):
+                for start in loop(0, queued.value, LANES):
+                    places = _lanes(start, queued.value)
+                    i, j = [queued_rows[p] for p in places], [queued_columns[p] for p in places]
+                    ratios = geometry.overlap(rows.gather(i), columns.gather(j), given.over_first != 0)[:1]
+                    _scatter(ious, [a * given.columns + b for a, b in zip(i, j, strict=True)], ratios)
+                queued.value = simd.constant(0, "int64")
+
+    return body
+
+
+class Suppression(NamedTuple):
+    """The boxes in [top, bottom) that stand suppress later ones. Task t has the tile at left + t * TILE."""
+
+    table: int  # best first
+    count: int
+    labels: int
+    suppressed: int  # a byte for each box
+    cut: float
+    top: int
+    bottom: int
+    left: int
+
+
+@cpu_kernel(Suppression)
+def suppress() -> Body:
+    def body(task: Value, _: Value, given: Any) -> None:
+        table, labels = Table(given.table, given.count), Pointer(given.labels, "int64")
+        suppressed, queue = Pointer(given.suppressed, "uint8"), on_stack(TILE + 1, "int64")
+        left = given.left + task * TILE
+        right = minimum(left + TILE, given.count)
+        for row in loop(given.top, given.bottom):
+            with when(suppressed[row] == 0):
+                queued, label = Variable(simd.constant(0, "int64")), labels[row]
+                bounds = [plane[row] for plane in table.planes]
+                for column in table.near(bounds, simd.maximum(left, row + 1), right):
+                    queue[queued.value] = column
+                    queued.value = queued.value + (labels[column] == label)
+                winner = table.gather([row] * LANES)
+                for start in loop(0, queued.value, LANES):
+                    columns = [queue[place] for place in _lanes(start, queued.value)]
+                    ratios, _ = geometry.overlap(winner, table.gather(columns), simd.constant(0, "bool"))
+                    for lane, column in enumerate(columns):
+                        loses = ratios[lane] > given.cut
+                        suppressed[column] = loses
+                        # Later scans pass over a box whose left bound is NaN.
+                        table.planes[0][column] = select(loses, math.nan, table.planes[0][column])
+
+    return body

@@ -1,0 +1,103 @@
+"""Launches cuda_src/box_*.cu and nms_*.cu."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from rtkernels.ops.boxes import rules
+from rtkernels.ops.tuning import launch_table
+from rtkernels.runtime import cuda
+from rtkernels.runtime.arrays import CPU, Array
+from rtkernels.runtime.host import Host
+from rtkernels.runtime.launch import Kernel, blocks_for
+from rtkernels.runtime.route import Variant
+from rtkernels.runtime.source import C_TYPES
+
+_WORD = 64  # boxes in a tile, and bits in a word of the mask
+
+
+class Plan(NamedTuple):
+    kernel: Kernel
+    threads: int
+    chunk_words: int
+
+    def launch(self, host: Host, items: int, *arguments: Any) -> None:
+        """One thread for each item."""
+        self.kernel.launch(host, blocks_for(items, self.threads), self.threads, *arguments)
+
+
+@lru_cache(maxsize=256)
+def plan(name: str, variant: Variant, **dtypes: str) -> Plan:
+    """`dtypes` give the kernel's type macros."""
+    table = launch_table(variant)
+    threads = _WORD if name == "nms_sweep" else table["box_threads"]
+    words = blocks_for(table["nms_chunk"], _WORD)
+    macros = {
+        **{macro: C_TYPES[dtype] for macro, dtype in dtypes.items()},
+        "THREADS": threads,
+        "CHUNK_WORDS": words,
+        "QUARTER_TURN": ", ".join(map(repr, rules.QUARTER_TURN)),
+        "OWN_ANGLES": rules.OWN_ANGLES,
+        "BOUNDS_SLACK": rules.BOUNDS_SLACK,
+    }
+    return Plan(Kernel(f"{name}.cu", name, macros, variant), threads, words)
+
+
+def _aligned(host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array) -> None:
+    chosen = plan("box_iou_aligned", host.variant, FIRST_T=first.dtype, SECOND_T=second.dtype)
+    chosen.launch(host, ious.size, first, second, ious.size, over_first, clockwise, ious)
+
+
+def box_iou_backward(
+    host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, *gradients: Array
+) -> None:
+    """`gradients`: the incoming one, then where the two results go."""
+    count = first.shape[0]
+    chosen = plan("box_iou_backward", host.variant, FIRST_T=first.dtype, SECOND_T=second.dtype)
+    chosen.launch(host, count, first, second, count, over_first, clockwise, *gradients)
+
+
+def _pairwise(
+    host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array
+) -> None:
+    rows, columns = ious.shape
+    kernel, threads, _ = plan("box_iou_pairwise", host.variant, FIRST_T=first.dtype, SECOND_T=second.dtype)
+    blocks = blocks_for(rows, _WORD) * blocks_for(columns, threads)
+    kernel.launch(host, blocks, threads, first, second, rows, columns, over_first, clockwise, ious)
+
+
+def box_iou(host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array) -> None:
+    (_aligned if len(ious.shape) == 1 else _pairwise)(host, first, second, over_first, clockwise, ious)
+
+
+def nms(host: Host, boxes: Array, scores: Array, labels: Array | None, cut: float, clockwise: bool) -> Array:
+    """Sorts, then takes a chunk at a time, so that the mask of overlaps never outgrows one chunk's."""
+    count, label_dtype = boxes.shape[0], "int64" if labels is None else labels.dtype
+    sort = plan("nms_sort", host.variant, BOX_T=boxes.dtype, SCORE_T=scores.dtype, LABEL_T=label_dtype)
+    compare, sweep, suppress = (plan(f"nms_{step}", host.variant) for step in ("mask", "sweep", "suppress"))
+    chunk = sweep.chunk_words * _WORD
+    chunks = blocks_for(count, chunk)
+    ranked = (
+        host.empty((count, 6), "float64"),
+        host.empty((count, 4), "float32"),
+        host.empty((count,), "int64"),
+    )
+    order, winners, keep = (host.empty((count,), "int64") for _ in range(3))
+    suppressed, kept_before = host.zeros((count,), "bool"), host.zeros((chunks + 1,), "int64")
+    mask = host.empty((min(count, chunk), sweep.chunk_words), "int64")
+
+    sort.launch(host, count, boxes, host.dense(scores), labels, count, clockwise, cut < 0, *ranked, order)
+    for index in range(chunks):
+        start, stop = index * chunk, min((index + 1) * chunk, count)
+        grid = blocks_for(stop - start, compare.threads), blocks_for(stop - start, _WORD)
+        compare.kernel.launch(host, grid, compare.threads, *ranked, cut, start, stop, suppressed, mask)
+        sweep.launch(host, 1, mask, suppressed, order, start, stop, index, kept_before, winners, keep)
+        suppress.launch(
+            host, count - stop, *ranked, cut, stop, count, index, kept_before, winners, suppressed
+        )
+
+    totals = kept_before.numpy() if host.device == CPU else cuda.download(kept_before, host.stream)
+    result = host.empty((int(totals[-1]),), "int64")
+    host.copy(result, keep.view(result.shape))
+    return result

@@ -1,0 +1,81 @@
+"""The arguments of rotated IoU and NMS: what is valid, and what a threshold means."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rtkernels.ops.checks import Described, expect_at_most, expect_floats, expect_shape, wrong_shape
+from rtkernels.runtime.arrays import FLOATS
+
+MODES = ("iou", "iof")
+MAX_BOXES = 2**31 - 1
+
+# Sine and cosine are our own, because those of CUDA and the C library differ in the last bit.
+# A quarter turn in three parts, the first two so short that their multiples are exact up to OWN_ANGLES.
+QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
+OWN_ANGLES = 2.0**20
+# Widens a box's upright bounds past their rounding error, so that they never decide a result.
+BOUNDS_SLACK = 1 + 2.0**-30
+
+
+def _check_boxes(name: str, boxes: Described, device: str) -> None:
+    if len(boxes.shape) != 2 or boxes.shape[1] != 5:
+        raise wrong_shape(name, boxes, "[N, 5]: cx, cy, w, h, radians")
+    expect_floats(name, boxes, device)
+    expect_at_most(f"the number of boxes in {name}", boxes.shape[0], MAX_BOXES)
+
+
+def check_mode(mode: Any) -> None:
+    if not isinstance(mode, str) or mode not in MODES:
+        raise ValueError(f"mode is {mode!r}; expected 'iou' or 'iof'")
+
+
+def check_iou(first: Described, second: Described, mode: str, aligned: bool) -> tuple[Any, ...]:
+    """Gives the result's shape."""
+    check_mode(mode)
+    _check_boxes("bboxes1", first, first.device)
+    _check_boxes("bboxes2", second, first.device)
+    if not aligned:
+        return first.shape[0], second.shape[0]
+    expect_shape("bboxes2", second, "with aligned=True that of bboxes1, [N, 5]", first.shape)
+    return (first.shape[0],)
+
+
+def make_threshold(threshold: Any) -> float:
+    """From what users pass."""
+    if isinstance(threshold, (int, float)) or hasattr(threshold, "__float__"):
+        return float(threshold)
+    raise TypeError(f"iou_threshold is {threshold!r}; expected a number")
+
+
+def check_nms(boxes: Described, scores: Described, threshold: float, labels: Described | None) -> None:
+    _check_boxes("dets", boxes, boxes.device)
+    expect_shape("scores", scores, "[N]", boxes.shape[:1])
+    expect_floats("scores", scores, boxes.device)
+    if threshold != threshold:
+        raise ValueError("iou_threshold is nan; expected a number")
+    if labels is None:
+        return
+    expect_shape("labels", labels, "[N]", boxes.shape[:1])
+    if not labels.dtype.startswith(("int", "uint", "bool", *FLOATS)):
+        raise TypeError(f"labels has dtype {labels.dtype}; expected integers or floats")
+    if labels.device != boxes.device:
+        raise ValueError(
+            f"labels is on {labels.device}; expected it on {boxes.device}, with the other inputs"
+        )
+
+
+def cut_for(threshold: float, dtype: str) -> float:
+    """The float64 IoU above which a box of this dtype is suppressed.
+
+    Below float64, IoU and threshold are compared as float32. So NMS agrees with `box_iou_rotated(...) >
+    threshold`, and with an ONNX node, whose threshold is a float32.
+    """
+    if dtype == "float64" or not 0 <= threshold < 1:
+        return threshold
+    rounded = np.float32(threshold)
+    halfway = (float(rounded) + float(np.nextafter(rounded, np.float32(2)))) / 2
+    return halfway if np.float32(halfway) == rounded else math.nextafter(halfway, 0)

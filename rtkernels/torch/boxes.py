@@ -1,0 +1,83 @@
+"""`rtkernels::box_iou_rotated` with its backward operator, and `rtkernels::nms_rotated`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rtkernels.ops import boxes
+from rtkernels.ops.boxes import rules
+from rtkernels.torch.bridge import TorchHost, describe, register, view
+
+
+def _iou(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool, route: str) -> Tensor:
+    first = view(bboxes1)
+    return boxes.iou(TorchHost(first.device, route), first, view(bboxes2), mode, aligned, clockwise).owner
+
+
+def fake_iou(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, *_: Any) -> Tensor:
+    return bboxes1.new_empty(rules.check_iou(describe(bboxes1), describe(bboxes2), mode, aligned))
+
+
+def _gradients(
+    grad_output: Tensor, bboxes1: Tensor, bboxes2: Tensor, mode: str, clockwise: bool, route: str
+) -> tuple[Tensor, Tensor]:
+    arrays = view(grad_output), view(bboxes1), view(bboxes2)
+    first, second = boxes.aligned_backward(TorchHost(arrays[1].device, route), *arrays, mode, clockwise)
+    return first.owner, second.owner
+
+
+_backward_operator = register(
+    "box_iou_rotated_backward(Tensor grad_output, Tensor bboxes1, Tensor bboxes2, str mode, bool clockwise, "
+    "str route) -> (Tensor, Tensor)",
+    _gradients,
+    lambda _, first, second, *settings: (first.new_empty(first.shape), second.new_empty(second.shape)),
+)
+
+
+def _setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    bboxes1, bboxes2, mode, aligned, clockwise, route = inputs
+    if aligned:
+        ctx.save_for_backward(bboxes1, bboxes2)
+        ctx.settings = mode, clockwise, route
+    else:
+        ctx.mark_non_differentiable(output)
+
+
+def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
+    return (*_backward_operator(grad_output, *ctx.saved_tensors, *ctx.settings), *[None] * 4)
+
+
+iou = register(
+    "box_iou_rotated(Tensor bboxes1, Tensor bboxes2, str mode, bool aligned, bool clockwise, str route) -> Tensor",
+    _iou,
+    fake_iou,
+    _backward,
+    _setup_context,
+)
+
+
+def _nms(
+    dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | None, clockwise: bool, route: str
+) -> Tensor:
+    given, classes = view(dets), None if labels is None else view(labels)
+    return boxes.nms(TorchHost(given.device, route), given, view(scores), threshold, classes, clockwise).owner
+
+
+def check_nms(dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | None, *_: Any) -> None:
+    rules.check_nms(describe(dets), describe(scores), threshold, None if labels is None else describe(labels))
+
+
+def _fake_nms(dets: Tensor, *arguments: Any) -> Tensor:
+    check_nms(dets, *arguments)
+    return dets.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+nms = register(
+    "nms_rotated(Tensor dets, Tensor scores, float iou_threshold, Tensor? labels, bool clockwise, str route) -> Tensor",
+    _nms,
+    _fake_nms,
+)

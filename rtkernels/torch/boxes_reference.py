@@ -1,0 +1,80 @@
+"""Rotated IoU and NMS in plain PyTorch, written to be read: what runs where no kernel does."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rtkernels.ops.boxes.rules import cut_for
+
+_PAIRS_AT_ONCE = 2**16
+
+
+def _in_float64(tensor: Tensor) -> Tensor:
+    return (tensor.cpu() if tensor.is_mps else tensor).double()  # MPS has no float64
+
+
+def _sound(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Which boxes can overlap anything; and the boxes, with a harmless one in place of each that cannot."""
+    area = boxes[..., 2] * boxes[..., 3]
+    sound = boxes.isfinite().all(-1) & (boxes[..., 2] > 0) & (area > 0) & area.isfinite()
+    return sound, torch.where(sound[..., None], boxes, 1)
+
+
+def _clip(x: Tensor, y: Tensor, limit: Tensor) -> tuple[Tensor, Tensor]:
+    """Cuts a polygon to |x| <= limit, sliding both ends of each edge along it. That doubles its points."""
+    x, y = torch.stack([x, x.roll(-1, -1)], -1), torch.stack([y, y.roll(-1, -1)], -1)
+    inside = x.minimum(limit[..., None]).maximum(-limit[..., None])
+    run, rise = x.flip(-1) - x, y.flip(-1) - y
+    slide = ((inside - x) / torch.where(run == 0, torch.inf, run)).clamp(0, 1)
+    return inside.flatten(-2), (y + slide * rise).flatten(-2)
+
+
+def _overlap(first: Tensor, second: Tensor, mode: str, clockwise: bool) -> Tensor:
+    """Of boxes [..., 5] that broadcast: the second is clipped in the first's own frame."""
+    (first_sound, first), (second_sound, second) = _sound(first), _sound(second)
+    x1, y1, width1, height1, angle1 = first.split(1, -1)
+    x2, y2, width2, height2, angle2 = second.split(1, -1)
+    turn = 1 if clockwise else -1
+    cos1, sin1, cos2, sin2 = angle1.cos(), turn * angle1.sin(), angle2.cos(), turn * angle2.sin()
+    cos, sin = cos2 * cos1 + sin2 * sin1, sin2 * cos1 - cos2 * sin1
+    u, v = (
+        width2 * first.new_tensor([0.5, 0.5, -0.5, -0.5]),
+        height2 * first.new_tensor([-0.5, 0.5, 0.5, -0.5]),
+    )
+    x = (x2 - x1) * cos1 + (y2 - y1) * sin1 + u * cos - v * sin
+    y = (y2 - y1) * cos1 - (x2 - x1) * sin1 + u * sin + v * cos
+    x, y = _clip(x, y, width1 / 2)
+    y, x = _clip(y, x, height1 / 2)
+    # Boxes that lie apart leave an outline along the first's border, whose area is only rounding noise.
+    terms = (x + x.roll(-1, -1)) * (y.roll(-1, -1) - y) / 2
+    shared, area1, area2 = terms.sum(-1), (width1 * height1)[..., 0], (width2 * height2)[..., 0]
+    meet = first_sound & second_sound & (shared > terms.abs().sum(-1) * 2.0**-48)
+    shared = torch.where(meet, shared, 0)
+    ratio = shared / (area1 if mode == "iof" else area1 + area2 - shared)
+    return ratio - (ratio - 1).clamp(min=0).detach()
+
+
+def box_iou_rotated(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool) -> Tensor:
+    first, second = _in_float64(bboxes1), _in_float64(bboxes2)
+    if aligned:
+        ious = _overlap(first, second, mode, clockwise)
+    else:
+        bands = first.split(max(1, _PAIRS_AT_ONCE // max(1, len(second))))
+        ious = torch.cat([_overlap(band[:, None], second, mode, clockwise) for band in bands])
+    return ious.to(bboxes1.dtype).to(bboxes1.device)
+
+
+def nms_rotated(
+    dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | None, clockwise: bool
+) -> Tensor:
+    boxes, cut = _in_float64(dets), cut_for(threshold, str(dets.dtype).removeprefix("torch."))
+    waiting = scores.sort(descending=True, stable=True).indices.to(boxes.device)
+    labels = torch.zeros_like(waiting) if labels is None else labels.to(boxes.device).nan_to_num(torch.inf)
+    keep = [waiting[:0]]
+    while len(waiting):
+        best, waiting = waiting[:1], waiting[1:]
+        keep.append(best.clone())
+        overlaps = _overlap(boxes[best], boxes[waiting], "iou", clockwise) > cut
+        waiting = waiting[~(overlaps & (labels[waiting] == labels[best]))]
+    return torch.cat(keep).to(dets.device)
