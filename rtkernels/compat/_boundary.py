@@ -1,0 +1,40 @@
+"""What every function that stands in for compiled code does on being called."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_LOG = logging.getLogger("rtkernels.compat")
+
+
+def logged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Log a failure before raising it: Mask2Former, for one, swallows it and takes a slow path."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            _LOG.error("rtkernels' %s failed: %s: %s", name, type(error).__name__, error)
+            raise
+
+    return call
+
+
+def extension_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`logged`, and opaque to torch.compile as a compiled function is."""
+    call_eagerly = logged(name, function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Not as a decorator, which would make every user import the compiler.
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(call_eagerly)(*args, **kwargs)
+        return call_eagerly(*args, **kwargs)
+
+    return call

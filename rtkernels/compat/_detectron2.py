@@ -1,0 +1,106 @@
+"""`torch.ops.detectron2`: its four rotated operators, whose angles are degrees, counter-clockwise.
+
+They are registered as torch loads, so the kernels are imported only when one is called.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import rtkernels
+from rtkernels.compat._boundary import logged
+
+
+def _in_radians(boxes: Tensor) -> Tensor:
+    boxes = boxes.detach().to(torch.promote_types(boxes.dtype, torch.float32))
+    return torch.cat([boxes[..., :-1], torch.deg2rad(boxes[..., -1:])], dim=-1)
+
+
+def roi_align_rotated_forward(
+    input: Tensor,
+    rois: Tensor,
+    spatial_scale: float,
+    pooled_height: int,
+    pooled_width: int,
+    sampling_ratio: int,
+) -> Tensor:
+    size = (pooled_height, pooled_width)
+    # detectron2's heads may `view` the result, whatever the layout of the features.
+    return rtkernels.roi_align_rotated(
+        input, _in_radians(rois), size, spatial_scale, max(sampling_ratio, 0), aligned=True, clockwise=False
+    ).contiguous()
+
+
+def roi_align_rotated_backward(
+    grad: Tensor,
+    rois: Tensor,
+    spatial_scale: float,
+    pooled_height: int,
+    pooled_width: int,
+    batch_size: int,
+    channels: int,
+    height: int,
+    width: int,
+    sampling_ratio: int,
+) -> Tensor:
+    from rtkernels import ext
+
+    grad_input = grad.new_empty(batch_size, channels, height, width)
+    ext.roi_align_rotated_backward(
+        grad,
+        _in_radians(rois),
+        grad_input,
+        pooled_height=pooled_height,
+        pooled_width=pooled_width,
+        spatial_scale=spatial_scale,
+        sampling_ratio=max(sampling_ratio, 0),
+        aligned=True,
+        clockwise=False,
+    )
+    return grad_input
+
+
+def nms_rotated(dets: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    return rtkernels.nms_rotated(_in_radians(dets), scores, iou_threshold, clockwise=False)[1]
+
+
+def box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    return rtkernels.box_iou_rotated(_in_radians(boxes1), _in_radians(boxes2), clockwise=False)
+
+
+_OPERATORS: tuple[Callable[..., Tensor], ...] = (
+    roi_align_rotated_forward,
+    roi_align_rotated_backward,
+    nms_rotated,
+    box_iou_rotated,
+)
+
+
+@functools.cache
+def _library() -> torch.library.Library:
+    library = torch.library.Library("detectron2", "FRAGMENT")
+    for operator in _OPERATORS:
+        name = operator.__name__
+        if not hasattr(torch.ops.detectron2, name):
+            library.define(torch.library.infer_schema(operator, mutates_args=(), op_name=name))
+        with warnings.catch_warnings():
+            # torch remarks on it when a real kernel is overridden, which is what `force` asks for.
+            warnings.simplefilter("ignore")
+            library.impl(name, logged(f"detectron2.{name}", operator), "CompositeImplicitAutograd")
+    return library
+
+
+def register(*, force: bool) -> None:
+    if force or not hasattr(torch.ops.detectron2, "nms_rotated"):
+        _library()
+
+
+def withdraw() -> None:
+    """Make way for the real extension: it would abort the process on finding its operators defined."""
+    _library()._destroy()
+    _library.cache_clear()

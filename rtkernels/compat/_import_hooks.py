@@ -1,0 +1,66 @@
+"""Loaders that make a module out of nothing, or run a step of ours around another loader."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Step = Callable[[ModuleType], None]
+
+
+class StandInLoader(Loader):
+    """Makes a module that `fill` gives its contents."""
+
+    def __init__(self, fill: Step) -> None:
+        self._fill = fill
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._fill(module)
+
+
+def stand_in_spec(name: str, fill: Step) -> ModuleSpec:
+    return ModuleSpec(name, StandInLoader(fill), origin="rtkernels.compat")
+
+
+def is_stand_in(module: object) -> bool:
+    return isinstance(getattr(module, "__loader__", None), StandInLoader)
+
+
+class HookedLoader:
+    """Another loader, with one step before it opens the module and one after the module has run."""
+
+    def __init__(
+        self, loader: Loader, *, before: Callable[[], None] | None = None, after: Step | None = None
+    ) -> None:
+        self._loader = loader
+        self._before = before
+        self._after = after
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        if self._before:
+            self._before()
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        # Tools that read a package's files choose how by the loader's type.
+        module.__loader__ = self._loader
+        if module.__spec__:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        if self._after:
+            self._after(module)
+
+
+def find_elsewhere(name: str, path: Sequence[str] | None, skipped: object) -> ModuleSpec | None:
+    """What an import would find without the finder `skipped`. A bare folder of that name is nothing."""
+    for finder in sys.meta_path:
+        if finder is not skipped and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path)):
+            return spec if spec.loader else None
+    return None

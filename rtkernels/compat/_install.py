@@ -1,0 +1,167 @@
+"""`install`: an import hook that supplies missing extensions, and adjusts their callers as they load.
+
+`rtkernels run` calls it at the start of every Python process, so nothing heavy is imported until one of
+the modules named here is.
+"""
+
+from __future__ import annotations
+
+import collections
+import collections.abc
+import importlib
+import importlib.util
+import multiprocessing
+import re
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from rtkernels.compat._import_hooks import HookedLoader, Step, find_elsewhere, is_stand_in, stand_in_spec
+
+
+def _lazy(file: str, function: str) -> Step:
+    return lambda module: getattr(importlib.import_module(f"rtkernels.compat.{file}"), function)(module)
+
+
+_EXTENSIONS = {
+    "mmcv._ext": _lazy("_mmcv", "fill_extension"),
+    "MultiScaleDeformableAttention": _lazy("_research", "fill_extension"),
+    "groundingdino._C": _lazy("_research", "fill_extension"),
+}
+# Modules that skip their extension, or lose accuracy on the way to it.
+_CALLERS = {
+    "mmcv.ops.multi_scale_deform_attn": _lazy("_mmcv", "adjust_attention"),
+    "mmcv.ops.diff_iou_rotated": _lazy("_mmcv", "adjust_differentiable_iou"),
+}
+# Grounded-SAM and others import their checkout of it under a longer name.
+_GROUNDINGDINO_CALLER = "groundingdino.models.GroundingDINO.ms_deform_attn"
+_TRANSFORMERS_MODELING = re.compile(r"transformers\.models\.\w+\.modeling_\w+")
+# mmrotate 1.0.0rc1 imports `collections.Sequence` here, which Python 3.10 removed.
+_NEEDS_COLLECTIONS_SEQUENCE = "mmrotate.models.detectors.refine_single_stage"
+
+
+def _lend_sequence() -> None:
+    vars(collections)["Sequence"] = collections.abc.Sequence
+
+
+def _take_back_sequence(module: ModuleType) -> None:
+    vars(collections).pop("Sequence", None)
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.force = False
+        self.transformers = False
+        # Another hook may answer by asking every finder again, this one included.
+        self._asking = threading.local()
+
+    def __reduce__(self) -> tuple[Callable[[bool, bool], _Finder], tuple[bool, bool]]:
+        return _install_in_worker, (self.force, self.transformers)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if getattr(self._asking, "name", None) == name:
+            return None
+        if name in _EXTENSIONS:
+            real = None if self.force else self._find_real(name, path)
+            return real or stand_in_spec(name, _EXTENSIONS[name])
+        if name == "detectron2._C" or name.endswith(".detectron2._C"):
+            if self.force:
+                raise ModuleNotFoundError(
+                    f"{name} is hidden by rtkernels.compat.install(force=True)", name=name
+                )
+            from rtkernels.compat import _detectron2
+
+            return self._hooked(name, path, before=_detectron2.withdraw)
+        if name == _NEEDS_COLLECTIONS_SEQUENCE and not hasattr(collections, "Sequence"):
+            return self._hooked(name, path, before=_lend_sequence, after=_take_back_sequence)
+        if step := self.step_after(name):
+            return self._hooked(name, path, after=step)
+        return None
+
+    def step_after(self, name: str) -> Step | None:
+        """What to do to this module once it has loaded. Every step can be repeated."""
+        if name == "torch":
+            return self._register_detectron2
+        if name.endswith(_GROUNDINGDINO_CALLER):
+            return _lazy("_research", "adjust_groundingdino")
+        if self.transformers and _TRANSFORMERS_MODELING.fullmatch(name):
+            return _lazy("_transformers", "patch_modeling_file")
+        return _CALLERS.get(name)
+
+    def _register_detectron2(self, torch: ModuleType) -> None:
+        from rtkernels.compat import _detectron2
+
+        _detectron2.register(force=self.force)
+
+    def _find_real(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        self._asking.name = name
+        try:
+            return find_elsewhere(name, path, self)
+        finally:
+            self._asking.name = None
+
+    def _hooked(
+        self,
+        name: str,
+        path: Sequence[str] | None,
+        *,
+        before: Callable[[], None] | None = None,
+        after: Step | None = None,
+    ) -> ModuleSpec | None:
+        spec = self._find_real(name, path)
+        if spec and spec.loader:
+            spec.loader = HookedLoader(spec.loader, before=before, after=after)  # type: ignore[assignment]
+        return spec
+
+
+_FINDER = _Finder()
+
+
+def _install_in_worker(force: bool, transformers: bool) -> _Finder:
+    install(force=force, transformers=transformers)
+    return _FINDER
+
+
+def _displace(name: str) -> None:
+    """Put our stand-in wherever an extension that has already loaded is held."""
+    real = sys.modules.get(name)
+    if real is None or is_stand_in(real):
+        return
+    ours = importlib.util.module_from_spec(stand_in_spec(name, _EXTENSIONS[name]))
+    _EXTENSIONS[name](ours)
+    sys.modules[name] = ours
+    for module in list(sys.modules.values()):
+        # Not vars(): that would wake the modules that load on first touch.
+        if issubclass(type(module), ModuleType):
+            members = object.__getattribute__(module, "__dict__")
+            members.update({key: ours for key, member in list(members.items()) if member is real})
+
+
+def install(*, force: bool = False, transformers: bool = False) -> None:
+    """Supply the compiled extensions that detection code expects, in this process and its workers.
+
+    These are `mmcv._ext`, `MultiScaleDeformableAttention`, `groundingdino._C` and detectron2's rotated
+    operators. Call it before importing the code that needs them. A second call is harmless, and an option
+    stays on once given.
+
+    Args:
+        force: Stand in for a real extension too. By default one that exists is left alone.
+        transformers: Also move every transformers model onto rtkernels, as `patch` does for one.
+    """
+    _FINDER.force |= force
+    _FINDER.transformers |= transformers
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    # multiprocessing pickles this table into every worker that it spawns. mmrotate's evaluation spawns some,
+    # and started from a notebook they would fail to import it and be replaced for ever.
+    vars(multiprocessing.current_process())["_config"]["rtkernels"] = _FINDER
+    if _FINDER.force:
+        for name in _EXTENSIONS:
+            _displace(name)
+    for name, module in list(sys.modules.items()):
+        if module is not None and (step := _FINDER.step_after(name)):
+            step(module)

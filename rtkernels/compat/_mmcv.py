@@ -1,0 +1,88 @@
+"""`mmcv._ext` for mmcv-lite. The quirks of mmcv that its callers rely on are kept in this file alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rtkernels
+from rtkernels.compat import _mmcv_borrowed
+from rtkernels.compat._boundary import extension_function, logged
+from rtkernels.compat._import_hooks import is_stand_in
+from rtkernels.compat._transformers import attend
+from rtkernels.ext import load_ext
+
+
+def _load(name: str) -> Callable[..., Any]:
+    return getattr(load_ext("_ext", [name]), name)
+
+
+def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
+    # mmrotate's mAP passes detections with their scores still attached as a sixth column.
+    if ious.numel():
+        _load("box_iou_rotated")(boxes1[..., :5], boxes2[..., :5], ious, mode_flag=mode_flag, aligned=aligned)
+
+
+def _nms_rotated(
+    dets: Tensor,
+    scores: Tensor,
+    order: Tensor,
+    dets_sorted: Tensor,
+    labels: Tensor,
+    iou_threshold: float,
+    multi_label: bool,
+) -> Tensor:
+    # mmcv suppresses across labels, and a model must give the detections that it gave there.
+    return rtkernels.nms_rotated(dets[:, :5], scores, iou_threshold)[1]
+
+
+_OWN_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "box_iou_rotated": _box_iou_rotated,
+    "nms_rotated": _nms_rotated,
+    **{function.__name__: function for function in _mmcv_borrowed.FUNCTIONS},
+}
+
+
+def fill_extension(module: ModuleType) -> None:
+    """Answer to any name, since `mmcv.ops` looks up all of its operators at import."""
+
+    def look_up(name: str) -> Callable[..., Any]:
+        if name.startswith("__"):
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        function = extension_function(f"mmcv._ext.{name}", _OWN_FUNCTIONS.get(name) or _load(name))
+        setattr(module, name, function)
+        return function
+
+    vars(module)["__getattr__"] = look_up
+
+
+def _attention_function_forward(ctx: Any, *arguments: Any) -> Tensor:
+    """mmcv's own, without its rounding of the locations to the dtype of half-precision values."""
+    from mmcv import _ext
+
+    *tensors, ctx.im2col_step = arguments
+    ctx.save_for_backward(*tensors)
+    return _ext.ms_deform_attn_forward(*tensors, im2col_step=ctx.im2col_step)
+
+
+def adjust_attention(module: ModuleType) -> None:
+    if is_stand_in(module.ext_module):
+        name = "multi_scale_deformable_attn_pytorch"
+        setattr(module, name, logged(name, attend))
+        module.MultiScaleDeformableAttnFunction.forward = staticmethod(_attention_function_forward)
+
+
+def _diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
+    box1, box2 = torch.broadcast_tensors(box1, box2)
+    ious = rtkernels.box_iou_rotated(box1.flatten(0, -2), box2.flatten(0, -2), aligned=True)
+    return ious.view(box1.shape[:-1])
+
+
+def adjust_differentiable_iou(module: ModuleType) -> None:
+    if is_stand_in(module.ext_module):
+        name = "diff_iou_rotated_2d"
+        setattr(module, name, logged(name, _diff_iou_rotated_2d))

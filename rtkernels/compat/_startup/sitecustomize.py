@@ -1,0 +1,33 @@
+"""`rtkernels run` puts this folder first on PYTHONPATH, so every Python process under it starts here."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _install() -> None:
+    try:
+        from rtkernels.compat import install
+    except ImportError as error:
+        print(f"rtkernels run: {sys.executable} goes on without rtkernels ({error})", file=sys.stderr)
+    else:
+        install(force=os.environ.get("RTKERNELS_RUN_FORCE") == "1", transformers=True)
+
+
+def _run_hidden_sitecustomize() -> None:
+    """Python runs only the first `sitecustomize` on the path, and the user or the system may have one."""
+    here = os.path.dirname(os.path.realpath(__file__))
+    folders = [os.path.realpath(folder) for folder in sys.path]
+    later = [folder for folder in folders[folders.index(here) :] if folder != here]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", later)
+    if spec and spec.loader:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+try:
+    # First, because it may be what puts rtkernels on the path.
+    _run_hidden_sitecustomize()
+finally:
+    _install()
