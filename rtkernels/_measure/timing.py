@@ -32,6 +32,8 @@ class Contest:
     tolerance: float = 1e-4
     unlike: tuple[str, ...] = ()
     notes: dict[str, float] = field(default_factory=dict)  # figures of the workload, such as its floor
+    # Memory is measured on these, for contenders that keep a pool of their own and so would show none.
+    unpooled: Mapping[str, Run] = field(default_factory=dict)
 
 
 @dataclass
@@ -130,5 +132,7 @@ def hold(contest: Contest, device: str = "cpu", seconds: float = 2.0) -> list[Ti
     for timing in timings:
         if not timing.problem:
             timing.milliseconds, timing.ratio = medians[timing.name], medians[timing.name] / medians[baseline]
-            timing.peak_megabytes = peak_megabytes(sound[timing.name], device)
+            timing.peak_megabytes = peak_megabytes(
+                contest.unpooled.get(timing.name, sound[timing.name]), device
+            )
     return timings

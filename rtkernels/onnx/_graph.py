@@ -104,7 +104,16 @@ class Value:
 
     def flatten(self, axis: int) -> Value:
         """A matrix whose rows merge the axes before `axis`, and whose columns merge the rest."""
-        return self.apply("Flatten", axis=axis)
+        if self.graph.opset < 14:
+            return self.apply("Flatten", axis=axis)
+        # The default exporter's optimiser breaks a graph that has two Flatten nodes on one tensor.
+        graph, shape = self.graph, self.apply("Shape", dtype="int64")
+        parts = [
+            graph.op("Slice", shape, graph.value([a]), graph.value([b])) for a, b in ((0, axis), (axis, 64))
+        ]
+        return graph.op(
+            "Reshape", self, graph.concat([part.apply("ReduceProd") for part in parts]), allowzero=1
+        )
 
     def unsqueeze(self, *axes: int) -> Value:
         return self._along("Unsqueeze", axes)
@@ -113,7 +122,7 @@ class Value:
         return self._along("Squeeze", axes)
 
     def ravel(self) -> Value:
-        return self.flatten(0).squeeze(0)
+        return self.graph.op("Reshape", self, self.graph.value([-1]))
 
     def expand(self, *sizes: Value | int) -> Value:
         return self.graph.op("Expand", self, self.graph.vector(sizes))

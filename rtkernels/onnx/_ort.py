@@ -7,7 +7,7 @@ release from `_API_VERSION` on. No exception may leave a callback: each becomes 
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from typing import Any
 
@@ -17,6 +17,7 @@ from rtkernels.runtime.arrays import Array, Shape, dense_strides
 
 _API_VERSION = 16  # the first whose kernels can report an error
 _ORT_FAIL = 1
+_MAX_RANK = 16  # axes past it go unread; no node takes half as many
 _USE_CONVERT = "turn the model into standard ONNX with `rtkernels convert IN.onnx OUT.onnx`"
 _ELEMENT_TYPES = {"float32": 1, "int32": 6, "int64": 7, "float16": 10, "float64": 11}
 
@@ -38,6 +39,14 @@ _FUNCTIONS = {  # position in OrtApi, result, arguments
     "ReleaseStatus": (93, None, _P),
     "ReleaseTensorTypeAndShapeInfo": (99, None, _P),
 }
+_FOR_INPUTS = (
+    "KernelContext_GetInput",
+    "GetTensorMutableData",
+    "GetTensorTypeAndShape",
+    "GetDimensionsCount",
+    "GetDimensions",
+    "ReleaseTensorTypeAndShapeInfo",
+)
 
 
 class _OrtCustomOp(ctypes.Structure):
@@ -78,9 +87,13 @@ class _Api:
             name: ctypes.PYFUNCTYPE(*types)(entries[position])  # type: ignore[arg-type]
             for name, (position, *types) in _FUNCTIONS.items()
         }
+        self._for_inputs = [self._functions[name] for name in _FOR_INPUTS]
 
     def call(self, name: str, *arguments: Any) -> None:
-        if status := self._functions[name](*arguments):
+        self._check(self._functions[name](*arguments))
+
+    def _check(self, status: int | None) -> None:
+        if status:
             message = self._functions["GetErrorMessage"](status).decode(errors="replace")
             self._functions["ReleaseStatus"](status)
             raise RuntimeError(message)
@@ -111,23 +124,28 @@ class _Api:
         except RuntimeError:
             raise ValueError(f"the node has no {kind.__name__} attribute {name!r}") from None
 
-    def input(self, context: int, index: int, dtype: str) -> Array:
-        tensor = self.get("KernelContext_GetInput", context, index)
-        info = self.get("GetTensorTypeAndShape", tensor)
-        try:
-            shape = (c_int64 * self.get("GetDimensionsCount", info, kind=c_size_t))()
-            self.call("GetDimensions", info, shape, len(shape))
-        finally:
-            self.call("ReleaseTensorTypeAndShapeInfo", info)
-        return self._view(tensor, tuple(shape), dtype, read_only=True)
+    def inputs(self, context: int, dtypes: Sequence[str]) -> list[Array]:
+        """Calls the table directly, as `get` would add a tenth to a small node's time."""
+        get_input, get_data, get_info, get_rank, get_sizes, release_info = self._for_inputs
+        answer, sizes = c_size_t(), (c_int64 * _MAX_RANK)()
+        into, arrays = byref(answer), []
+        for index, dtype in enumerate(dtypes):
+            self._check(get_input(context, index, into))
+            tensor = answer.value
+            self._check(get_data(tensor, into))
+            address = answer.value
+            self._check(get_info(tensor, into))
+            info = answer.value
+            status = get_rank(info, into) or get_sizes(info, sizes, _MAX_RANK)
+            release_info(info)
+            self._check(status)
+            shape = tuple(sizes[: answer.value])
+            arrays.append(Array(address, shape, dense_strides(shape), dtype, read_only=True))
+        return arrays
 
     def output(self, context: int, shape: Shape, dtype: str) -> Array:
         tensor = self.get("KernelContext_GetOutput", context, 0, (c_int64 * len(shape))(*shape), len(shape))
-        return self._view(tensor, shape, dtype, read_only=False)
-
-    def _view(self, tensor: int, shape: Shape, dtype: str, read_only: bool) -> Array:
-        address = self.get("GetTensorMutableData", tensor) or 0
-        return Array(address, shape, dense_strides(shape), dtype, read_only=read_only)
+        return Array(self.get("GetTensorMutableData", tensor) or 0, shape, dense_strides(shape), dtype)
 
 
 def _custom_op(api: _Api, node: CustomNode, signature: tuple[str, ...]) -> _OrtCustomOp:
@@ -145,10 +163,9 @@ def _custom_op(api: _Api, node: CustomNode, signature: tuple[str, ...]) -> _OrtC
 
     def compute(kernel: int, context: int) -> None:
         values = settings.unpack(ctypes.string_at(kernel, settings.size))
-        inputs = [api.input(context, index, dtype) for index, dtype in enumerate(input_dtypes)]
         node.run(
             lambda shape: api.output(context, shape, output_dtype),
-            *inputs,
+            *api.inputs(context, input_dtypes),
             **dict(zip(node.attributes, values, strict=True)),
         )
 

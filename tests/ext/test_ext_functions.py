@@ -123,7 +123,9 @@ def test_attention(attention_truth, wrap, layout):
     assert isinstance(output, torch.Tensor if wrap is torch.from_numpy else np.ndarray)
     assert_close(output, expected)
     gradients = [layout(gradient.shape) for gradient in expected_gradients]
-    assert ext.ms_deform_attn_backward(*inputs, wrap(grad_output), *map(wrap, gradients), im2col_step=1) is None
+    assert (
+        ext.ms_deform_attn_backward(*inputs, wrap(grad_output), *map(wrap, gradients), im2col_step=1) is None
+    )
     for gradient, truth in zip(gradients, expected_gradients, strict=True):
         assert_filled(gradient, truth)
 
@@ -246,16 +248,18 @@ def test_load_ext_always_loads():
 
 WITH_JAX_ARRAYS = """
 import sys
-import jax, jax.numpy as jnp, numpy as np, pytest
+import jax, jax.numpy as jnp, pytest
 from rtkernels import ext
 
 for dtype in (jnp.float32, jnp.bfloat16):
     value = jnp.full((1, 26, 3, 8), 3, dtype)
     levels = jnp.array([[4, 5], [2, 3]]), jnp.array([0, 20])
-    out = ext.ms_deform_attn_forward(value, *levels, jnp.full((1, 2, 3, 2, 4, 2), 0.5), jnp.ones((1, 2, 3, 2, 4)))
+    samples = jnp.full((1, 2, 3, 2, 4, 2), 0.5), jnp.ones((1, 2, 3, 2, 4))
+    out = ext.ms_deform_attn_forward(value, *levels, *samples, im2col_step=64)
     assert isinstance(out, jax.Array) and out.dtype == dtype and (out == 24).all()
+arrays = jnp.ones((1, 1, 4, 4)), jnp.zeros((1, 6)), jnp.zeros((1, 1, 2, 2))
 with pytest.raises(ValueError, match="output is read-only"):
-    ext.roi_align_rotated_forward(jnp.ones((1, 1, 4, 4)), jnp.zeros((1, 6)), jnp.zeros((1, 1, 2, 2)), 2, 2, 1, 2, 1, 0)
+    ext.roi_align_rotated_forward(*arrays, 2, 2, 1, 2, 1, 0)
 assert "torch" not in sys.modules
 """
 
