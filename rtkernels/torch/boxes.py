@@ -52,7 +52,8 @@ def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
 
 
 iou = register(
-    "box_iou_rotated(Tensor bboxes1, Tensor bboxes2, str mode, bool aligned, bool clockwise, str route) -> Tensor",
+    "box_iou_rotated(Tensor bboxes1, Tensor bboxes2, str mode, bool aligned, bool clockwise, "
+    "str route) -> Tensor",
     _iou,
     fake_iou,
     _backward,
@@ -77,7 +78,8 @@ def _fake_nms(dets: Tensor, *arguments: Any) -> Tensor:
 
 
 nms = register(
-    "nms_rotated(Tensor dets, Tensor scores, float iou_threshold, Tensor? labels, bool clockwise, str route) -> Tensor",
+    "nms_rotated(Tensor dets, Tensor scores, float iou_threshold, Tensor? labels, bool clockwise, "
+    "str route) -> Tensor",
     _nms,
     _fake_nms,
 )

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rtkernels.onnx import _attention, _roi_align
+from rtkernels.onnx import _attention, _nms, _roi_align
 from rtkernels.ops.roi_align.rules import Pooling
 
 if TYPE_CHECKING:
@@ -54,8 +54,15 @@ def _roi_align_rotated(features: Sequence[Value], rois: Value, *settings: Any) -
     return _roi_align.roi_align(features, rois, Pooling(*settings[: len(Pooling._fields)]))
 
 
+def _nms_rotated(
+    dets: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool, _route: str
+) -> Value:
+    return _nms.nms(dets, scores, threshold, labels, clockwise)
+
+
 TRANSLATIONS: dict[str, Callable[..., Value]] = {
     "rtkernels::ms_deform_attn": _ms_deform_attn,
     "rtkernels::ms_deform_attn_fused": _ms_deform_attn_fused,
+    "rtkernels::nms_rotated": _nms_rotated,
     "rtkernels::roi_align_rotated": _roi_align_rotated,
 }
