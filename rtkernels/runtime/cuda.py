@@ -72,13 +72,19 @@ def _compile(kernel: Kernel) -> Any:
 
 
 def launch(
-    kernel: Kernel, grid: tuple[int, ...], block: tuple[int, ...], values: list[Any], device: str, stream: int
+    kernel: Kernel,
+    grid: tuple[int, ...],
+    block: tuple[int, ...],
+    values: list[Any],
+    device: str,
+    stream: int,
+    shared_bytes: int = 0,
 ) -> None:
     with load_cupy().cuda.Device(_index(device)):
         function = kernel.compiled.get(device)
         if function is None:
             function = kernel.compiled[device] = _compile(kernel)
-        function(grid, block, tuple(values), stream=_stream(stream))
+        function(grid, block, tuple(values), shared_mem=shared_bytes, stream=_stream(stream))
 
 
 def current_stream(device: str) -> int:

@@ -114,7 +114,9 @@ class Kernel:
             ) from None
         return values
 
-    def launch(self, host: Host, blocks: Dimensions, threads: Dimensions, *arguments: Any) -> None:
+    def launch(
+        self, host: Host, blocks: Dimensions, threads: Dimensions, *arguments: Any, shared_bytes: int = 0
+    ) -> None:
         """Pointers take an `Array` or None; a `List<T, N>` takes a sequence."""
         grid = (blocks, 1, 1) if isinstance(blocks, int) else (*blocks, 1, 1)[:3]
         block = (threads, 1, 1) if isinstance(threads, int) else (*threads, 1, 1)[:3]
@@ -126,8 +128,8 @@ class Kernel:
         if 0 in grid:
             return  # CuPy would launch one block
         if host.backend == "cuda":
-            cuda.launch(self, grid, block, values, host.device, host.stream)
+            cuda.launch(self, grid, block, values, host.device, host.stream, shared_bytes)
         else:
             from rtkernels.runtime import emulator
 
-            emulator.launch(self, grid, block, values, arguments)
+            emulator.launch(self, grid, block, values, arguments, shared_bytes)

@@ -22,7 +22,7 @@ class Variant:
     sources: Mapping[str, str] = field(default_factory=dict)  # file name in cuda_src -> text
     macros: Mapping[str, object] = field(default_factory=dict)
     tuning: Mapping[str, int] = field(default_factory=dict)  # overrides of the launch table
-    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # replaced CPU passes
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # replaced passes
     filter: Any = None  # an interpolation filter in place of the operator's own
 
 
@@ -51,6 +51,10 @@ def resolve(route: str) -> tuple[str, Variant]:
     if key not in _variants:
         raise ValueError(f"this call was recorded with a kernel variant ({key}) of another process")
     return backend, _variants[key]
+
+
+def current_filter() -> Any:
+    return resolve(current.route)[1].filter
 
 
 class choose:

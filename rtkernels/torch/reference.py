@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rtkernels.ops.attention.rules import checked_sizes
 from rtkernels.ops.roi_align.rules import Pooling, bad_roi
+from rtkernels.runtime.route import current_filter
 
 
 def _real(*tensors: Tensor) -> torch.dtype:
@@ -36,6 +37,12 @@ def _bilinear(maps: Tensor, x: Tensor, y: Tensor, counts: Tensor, clamped: bool 
             inside = counts & (i >= 0) & (i < width) & (j >= 0) & (j < height)
             terms.append(_read(maps, j, i, inside) * (row_weight * weight)[..., None])
     return terms[0] + terms[1] + terms[2] + terms[3]
+
+
+def _interpolate(maps: Tensor, x: Tensor, y: Tensor, counts: Tensor, clamped: bool = False) -> Tensor:
+    """A `lab.Sampler` brings its own filter and border."""
+    filter = current_filter()
+    return filter.reference(maps, x, y) if filter else _bilinear(maps, x, y, counts, clamped)
 
 
 def _level_sizes(value: Tensor, shapes: Tensor | None, sizes: Sequence[int]) -> list[tuple[int, int]]:
@@ -82,7 +89,7 @@ def ms_deform_attn(
             )
         else:
             x, y = x * width - 0.5, y * height - 0.5
-            samples.append(_bilinear(maps, x, y, x.isfinite() & y.isfinite()))
+            samples.append(_interpolate(maps, x, y, x.isfinite() & y.isfinite()))
     sums = (torch.cat(samples, 2) * weights[..., None]).sum(2)
     return (
         sums.unflatten(0, (images, heads))
@@ -145,6 +152,8 @@ def _pool_box(image: Tensor, box: Tensor, scale: float, pooling: Pooling) -> Ten
     angle = -box[4] if pooling.clockwise else box[4]
     cos, sin = angle.cos(), angle.sin()
     to_x, to_y, radius = width / 2 - cx, height / 2 - cy, math.hypot(width, height) / 2 + 2
+    if filter := current_filter():
+        radius += min(2 * max(map(filter.reach, (filter.border_x, filter.border_y))), 1e18)
     map_u, map_v = (to_x * cos - to_y * sin).item(), (to_x * sin + to_y * cos).item()
     u, columns, across = _sample_offsets(
         box_width, pooling.width, pooling.sampling_ratio, map_u - radius, map_u + radius
@@ -154,7 +163,7 @@ def _pool_box(image: Tensor, box: Tensor, scale: float, pooling: Pooling) -> Ten
     )
     x, y = cx + u * cos + v[:, None] * sin, cy - u * sin + v[:, None] * cos
     counts = (x >= -1) & (x <= width) & (y >= -1) & (y <= height)
-    samples = _bilinear(image[None], x[None], y[None], counts[None], clamped=True)[0].flatten(0, 1)
+    samples = _interpolate(image[None], x[None], y[None], counts[None], clamped=True)[0].flatten(0, 1)
     sums = image.new_zeros(pooling.height * pooling.width, channels)
     sums = sums.index_add(0, (rows[:, None] * pooling.width + columns).flatten(), samples)
     return (sums / float(max(across * down, 1))).T.unflatten(1, pooling[:2])

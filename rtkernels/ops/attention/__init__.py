@@ -56,9 +56,9 @@ def _call(
             raise ValueError(f"level_start_index is on {starts.device}; expected it with spatial_shapes")
     dtypes = value.dtype, locations.dtype, weights.dtype, (reference or locations).dtype
     reference_size = reference.shape[3] if reference else 0
-    form = Form(
-        value.shape[3], points, host.variant.filter or filter, *dtypes, reference_size, compute_dtype(*dtypes)
-    )
+    if filter is BILINEAR:
+        filter = host.variant.filter or filter
+    form = Form(value.shape[3], points, filter, *dtypes, reference_size, compute_dtype(*dtypes))
     dense = host.dense
     return Call(
         form,
@@ -94,8 +94,7 @@ def fused(host: Host, value: Array, shapes: Shapes, reference: Array, offsets: A
 
 
 def _pass(host: Host, name: str) -> Any:
-    replaced = host.variant.functions.get(f"attention_{name}") if host.backend == CPU else None
-    return replaced or getattr(_kernels(host.backend), name)
+    return host.variant.functions.get(f"attention_{name}") or getattr(_kernels(host.backend), name)
 
 
 def forward(host: Host, call: Call, out: Array | None = None) -> Array:

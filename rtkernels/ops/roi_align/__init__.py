@@ -27,8 +27,7 @@ def _kernels(backend: str) -> ModuleType:
 
 
 def _pass(host: Host, name: str) -> Any:
-    replaced = host.variant.functions.get(f"roi_{name}") if host.backend == CPU else None
-    return replaced or getattr(_kernels(host.backend), name)
+    return host.variant.functions.get(f"roi_align_{name}") or getattr(_kernels(host.backend), name)
 
 
 def _form(host: Host, values: Array, rois: Array) -> Form:

@@ -14,16 +14,18 @@ BORDERS = ("zeros", "clamp", "wrap", "skirt")
 class Filter:
     """A separable filter over `taps` pixels per axis: an even number, or 1 for the discrete read.
 
-    Without a `profile` it is the tent. `profile(distance)` gives traced (weight, derivative) values;
-    `cuda_profile` is the body of `void profile(real distance, real& weight, real& slope)`. The latter
-    also identifies the former in the disk cache, so the two must describe one function.
+    Without a `profile` it is the tent. `profile(step, distance)` gives the traced weight and derivative
+    of the pixel `step` past the one below the sample; `cuda_profile` is the body of filter.cuh's `profile`.
+    The latter also identifies the former in the disk cache, so the two must describe one function.
+    `reference(maps, x, y)` reads the same way in plain PyTorch.
     """
 
     taps: int = 2
     border_x: str = "zeros"
     border_y: str = "zeros"
     cuda_profile: str = ""
-    profile: Callable[[Any], tuple[Any, Any]] | None = field(default=None, repr=False, compare=False)
+    profile: Callable[[int, Any], tuple[Any, Any]] | None = field(default=None, repr=False, compare=False)
+    reference: Any = field(default=None, repr=False, compare=False)
 
     def reach(self, border: str) -> float:
         """How far past the outer pixel centres a sample can still be non-zero."""

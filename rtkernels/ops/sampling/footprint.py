@@ -39,7 +39,8 @@ def _axis_taps(filter: Filter, border: str, position: Value, size: Value) -> lis
         if filter.profile is None:
             weight, slope = (fraction, 1.0) if step else (1.0 - fraction, -1.0)
         else:
-            weight, slope = filter.profile(float(step) - fraction if step > 0 else fraction - float(step))
+            distance = float(step) - fraction if step > 0 else fraction - float(step)
+            weight, slope = filter.profile(step, distance)
             slope = -slope if step > 0 else slope
         taps.append(AxisTap(index, inside, weight, slope))
     return taps

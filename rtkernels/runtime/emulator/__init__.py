@@ -26,6 +26,7 @@ class KernelFault(RuntimeError):
 class Settings:
     architecture: int = 90  # decides __CUDA_ARCH__
     order: int = 0  # of blocks and threads: 0 ascending, 1 descending, any other a seed for shuffling
+    patience_milliseconds: int = 10_000  # of CPU time for one block, before it counts as an endless loop
 
 
 class _Buffer(ctypes.Structure):
@@ -39,6 +40,7 @@ class _Buffer(ctypes.Structure):
 
 
 _settings = Settings()
+_dry = threading.local()
 _one_launch = threading.Lock()  # the scheduler and shared memory are globals
 
 
@@ -51,6 +53,16 @@ def settings(**changes: int) -> Iterator[None]:
         yield
     finally:
         _settings = outer
+
+
+@contextmanager
+def dry_run() -> Iterator[list[tuple[Kernel, tuple[int, ...]]]]:
+    """Within the block, this thread's launches are listed with their block shapes, and not run."""
+    outer, _dry.launches = getattr(_dry, "launches", None), []
+    try:
+        yield _dry.launches
+    finally:
+        _dry.launches = outer
 
 
 def _buffers(kernel: Kernel, arguments: tuple[Any, ...]) -> list[_Buffer]:
@@ -70,7 +82,11 @@ def launch(
     block: tuple[int, ...],
     values: list[Any],
     arguments: tuple[Any, ...],
+    shared_bytes: int,
 ) -> None:
+    if getattr(_dry, "launches", None) is not None:
+        _dry.launches.append((kernel, block))
+        return
     chosen = _settings
     library = kernel.compiled.get(chosen.architecture)
     if library is None:
@@ -88,7 +104,9 @@ def launch(
             (ctypes.c_uint * 3)(*block),
             (_Buffer * len(buffers))(*buffers),
             len(buffers),
+            shared_bytes,
             chosen.order,
+            chosen.patience_milliseconds,
         )
         offset = build.scheduler().fault_offset()
     if fault:

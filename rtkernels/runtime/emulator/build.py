@@ -21,9 +21,11 @@ _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-strict-aliasing", "-U
 # The sanitizers only plant calls. Their run-time libraries stay out: memory_checks.h answers the calls.
 _KERNEL_FLAGS = [
     "-O1",
+    "-gdwarf-4",  # addr2line takes the wrong file names from version 5
     "-g1",
     "-fsanitize=thread,alignment,bounds,integer-divide-by-zero",
     "--param=tsan-instrument-func-entry-exit=0",
+    "-fstack-clash-protection",  # or a large frame would step over the guard pages
     "-fno-exceptions",
     "-fno-threadsafe-statics",
     "-fno-gnu-unique",
@@ -34,6 +36,9 @@ _KERNEL_FLAGS = [
 ]
 # Their types are declared in device.h.
 _HALF_HEADERS = re.compile(r"^[ \t]*#[ \t]*include[ \t]*[<\"]cuda_(fp16|bf16)\.h[>\"]", re.MULTILINE)
+_DYNAMIC_SHARED = re.compile(
+    r"\b(?:extern +__shared__|__shared__ +extern)\b(?: +__align__\([^;\n]*\))?([^;\n]*?)(\w+) *\[ *\]"
+)
 
 
 @cache
@@ -72,7 +77,7 @@ def _build(text: str, flags: list[str]) -> Path:
 
 @cache
 def _scheduler_path() -> Path:
-    return _build('#include "scheduler.cpp"', ["-O2", f"-I{_HERE}", "-ldl"])
+    return _build('#include "scheduler.cpp"', ["-O2", f"-I{_HERE}", "-ldl", "-lrt", "-pthread"])
 
 
 @cache
@@ -85,6 +90,7 @@ def scheduler() -> ctypes.CDLL:
 
 def kernel_library(kernel: Kernel, architecture: int) -> ctypes.CDLL:
     body = _HALF_HEADERS.sub("", kernel.text)
+    body = _DYNAMIC_SHARED.sub(r"auto* const \2 = (\1*)emulator_dynamic_shared", body)
     text = f'#include "device.h"\n{body}\n#line 1 "emulator"\nEXPORT_KERNEL({kernel.entry})\n'
     flags = [
         *_KERNEL_FLAGS,

@@ -18,7 +18,22 @@
 
 typedef __SIZE_TYPE__ size_t;
 extern "C" int printf(const char*, ...);
-#define memcpy __builtin_memcpy
+#define assert(condition) ((condition) ? void() : emulator_trap("assertion failed: " #condition))
+INLINED void __trap() { emulator_trap("__trap()"); }
+
+// Byte by byte, unless it is one load and store, since the C library's would go unchecked.
+INLINED void* checked_memcpy(void* to, const void* from, size_t size) {
+  for (size_t i = 0; i < size; ++i) static_cast<char*>(to)[i] = static_cast<const char*>(from)[i];
+  return to;
+}
+INLINED void* checked_memset(void* to, int byte, size_t size) {
+  for (size_t i = 0; i < size; ++i) static_cast<char*>(to)[i] = byte;
+  return to;
+}
+#define memcpy(to, from, size) \
+  (__builtin_constant_p(size) && (size) <= 16 && !((size) & (size) - 1) ? __builtin_memcpy(to, from, size) \
+                                                                        : checked_memcpy(to, from, size))
+#define memset checked_memset
 
 #define threadIdx (emulator_place()->thread)
 #define blockIdx (emulator_place()->block)
@@ -63,6 +78,18 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float __expf(float x) { return expf(x); }
 inline float __logf(float x) { return logf(x); }
+inline float __log2f(float x) { return log2f(x); }
+inline float __sinf(float x) { return sinf(x); }
+inline float __cosf(float x) { return cosf(x); }
+inline float __tanf(float x) { return tanf(x); }
+inline float __powf(float x, float y) { return powf(x, y); }
+inline float __frcp_rn(float x) { return 1 / x; }
+inline float __fsqrt_rn(float x) { return sqrtf(x); }
+inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
+inline int __float2int_rz(float x) { return x != x ? 0 : x >= 0x1p31f ? 0x7FFFFFFF : int(fmaxf(x, -0x1p31f)); }
+inline int __float2int_rd(float x) { return __float2int_rz(floorf(x)); }
+inline int __float2int_ru(float x) { return __float2int_rz(ceilf(x)); }
+inline int __float2int_rn(float x) { return __float2int_rz(rintf(x)); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline float __fmul_rn(float a, float b) { return a * b; }
@@ -71,6 +98,7 @@ inline double __dmul_rn(double a, double b) { return a * b; }
 inline double __dadd_rn(double a, double b) { return a + b; }
 template <class T> void sincos(T x, T* s, T* c) { *s = sin(x), *c = cos(x); }
 inline void sincosf(float x, float* s, float* c) { sincos(x, s, c); }
+inline void __sincosf(float x, float* s, float* c) { sincos(x, s, c); }
 inline void sincospi(double x, double* s, double* c) { sincos(remainder(x, 2.0) * 3.14159265358979323846, s, c); }
 template <class T> bool isfinite(T x) { return __builtin_isfinite(x); }
 template <class T> bool isnan(T x) { return __builtin_isnan(x); }

@@ -12,5 +12,7 @@ int emulator_block_barrier(int vote);
 const unsigned long long* emulator_warp_exchange(unsigned mask, unsigned long long word, bool orders_memory);
 // Bounds are checked; such accesses may overlap between threads.
 void emulator_atomic_access(const void* address, unsigned size, bool writes);
+extern char emulator_dynamic_shared[];
+void emulator_trap(const char* reason);
 }
 #pragma GCC visibility pop

@@ -7,6 +7,10 @@ struct Buffer {
   const char* name;
 };
 
+extern "C" {
+alignas(128) char emulator_dynamic_shared[256 << 10];  // what `extern __shared__` names
+}
+
 namespace {
 
 struct Access { unsigned block, time, thread; };  // block 0: never
@@ -29,14 +33,17 @@ int watch_library(dl_phdr_info* library, size_t, void*) {
     const uintptr_t begin = library_base + segment.p_vaddr, zeros = begin + segment.p_filesz;
     regions.push_back({{begin, zeros, 1, false, "constant memory"}});
     regions.push_back({{zeros, begin + segment.p_memsz, 1, true, "shared memory"}, true});
+    library_end = begin + segment.p_memsz;
   }
   return 1;
 }
 
-void watch(const Buffer* buffers, int count) {
+void watch(const Buffer* buffers, int count, int shared_bytes) {
   for (int index = 0; index < count; ++index) regions.push_back({buffers[index]});
   // Memory passed twice counts as the writable argument.
   std::stable_partition(regions.begin(), regions.end(), [](const Region& r) { return r.writable; });
+  const uintptr_t dynamic = uintptr_t(emulator_dynamic_shared);
+  regions.push_back({{dynamic, dynamic + shared_bytes, 1, true, "dynamic shared memory"}, true});
   Dl_info library;
   dladdr(reinterpret_cast<void*>(run_thread), &library);
   library_base = uintptr_t(library.dli_fbase);

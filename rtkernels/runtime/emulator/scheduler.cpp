@@ -2,15 +2,21 @@
 // A fiber runs until it must wait for its warp or block. memory_checks.h watches what it touches.
 #include <dlfcn.h>
 #include <link.h>
+#include <pthread.h>
 #include <setjmp.h>
+#include <signal.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdarg>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -50,7 +56,8 @@ int running, thread_count, block_votes;
 unsigned block_serial;  // counts from 1
 unsigned now, block_synced_at;  // a clock that ticks at every barrier
 char message[512];
-uintptr_t fault_address, library_base;
+uintptr_t fault_address, library_base, library_end;
+volatile bool in_fiber;
 
 [[noreturn]] void fault(void* code, const char* format, ...) {
   va_list values;
@@ -67,6 +74,7 @@ uintptr_t fault_address, library_base;
 }  // namespace
 
 #include "memory_checks.h"
+#include "guards.h"
 
 namespace {
 
@@ -87,7 +95,11 @@ void fiber_main() {
 void resume(int thread) {
   running = thread;
   Fiber& fiber = fibers[thread];
-  if (_setjmp(scheduler)) return;
+  if (_setjmp(scheduler)) {
+    in_fiber = false;
+    return;
+  }
+  in_fiber = true;
   if (fiber.started) _longjmp(fiber.resume, 1);
   if (!fiber.stack) {
     void* memory = mmap(nullptr, GUARD_BYTES + STACK_BYTES, PROT_READ | PROT_WRITE,
@@ -194,12 +206,13 @@ size_t fault_offset() { return fault_address ? fault_address - 1 - library_base 
 
 // Returns the first fault, or an empty string.
 const char* emulate(void (*thread_main)(void**), void** values, const dim3* grid, const dim3* block,
-                    const Buffer* buffers, int buffer_count, int order) {
+                    const Buffer* buffers, int buffer_count, int shared_bytes, int order, int patience_milliseconds) {
   run_thread = thread_main, arguments = values;
   thread_count = block->x * block->y * block->z;
   *message = 0, fault_address = 0, block_serial = 0, now = 0;
   for (Warp& warp : warps) warp.synced_at = 0;
-  watch(buffers, buffer_count);
+  watch(buffers, buffer_count, shared_bytes);
+  const Guards guards(patience_milliseconds);
   std::mt19937 random(order);
   for (size_t index : in_order(size_t(grid->x) * grid->y * grid->z, order, random)) {
     ++block_serial;
@@ -208,6 +221,7 @@ const char* emulate(void (*thread_main)(void**), void** values, const dim3* grid
       fibers[thread].place = {unflatten(thread, *block), unflatten(index, *grid), *block, *grid};
     }
     run_block(order, random);
+    if (interrupted) strcpy(message, "interrupted");
     if (*message) break;
   }
   if (*message)
