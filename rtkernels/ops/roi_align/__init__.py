@@ -11,7 +11,7 @@ from rtkernels.ops import checks
 from rtkernels.ops.roi_align import rules
 from rtkernels.ops.roi_align.rules import Form, Pooling, is_channels_last, strides_for
 from rtkernels.ops.sampling.filters import ROI_BILINEAR
-from rtkernels.runtime.arrays import CPU, Array, Shape, compute_dtype
+from rtkernels.runtime.arrays import Array, Shape, compute_dtype
 from rtkernels.runtime.host import Host
 
 
