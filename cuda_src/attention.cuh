@@ -1,7 +1,7 @@
 // What attention's forward and backward kernels share: who works on what, and where the samples lie.
 // A block takes consecutive queries of one (image, head), since neighbours read the same pixels.
-// A group of LANES threads takes one query. Its lanes split the samples to work out positions and
-// weights once, then pass them round by shuffles while each lane handles its own channels.
+// A group of LANES threads takes one query. Its lanes split the samples to work out pixels and weights
+// once, and pass them round in shared memory. Then each lane handles its own channels of every sample.
 #include "filter.cuh"
 #include "strip.cuh"
 
@@ -120,17 +120,29 @@ struct OwnSamples {
   }
 };
 
-// Calls visit(slot, owner, level, x, y, weight) for every sample, on all lanes of the group.
-template <class Visit> DEVICE void for_each_sample(const OwnSamples& own, const Level* levels, Visit visit) {
+// A spare entry after each group's puts the groups of a warp in different banks.
+using Exchange = Footprint[LANES == 1 ? 1 : THREADS + THREADS / LANES];
+
+// Calls visit(slot, owner, footprint) for every sample, on all lanes of the group.
+// If WEIGHTED, the footprint's weights include the sample's.
+template <bool WEIGHTED, class Visit>
+DEVICE void for_each_sample(const OwnSamples& own, const Level* levels, Exchange& exchange, Visit visit) {
   constexpr int AT_ONCE = UNROLL;
 #pragma unroll
   for (int slot = 0; slot < SLOTS; ++slot) {
-    const int owners = min(LANES, SAMPLES - slot * LANES);
+    const Level level = levels[exists(own_sample(slot)) ? own_sample(slot) : 0];
+    Footprint footprint = Footprint::at(own.x[slot], own.y[slot], level.width, level.height, level.start);
+    if (WEIGHTED) footprint = footprint.times(own.weight[slot]);
+    if constexpr (LANES == 1) {
+      visit(slot, 0, footprint);
+    } else {
+      Footprint* group = exchange + threadIdx.x / LANES * (LANES + 1);
+      group[lane_in_group()] = footprint;
+      __syncwarp();
+      const int owners = min(LANES, SAMPLES - slot * LANES);
 #pragma unroll AT_ONCE
-    for (int owner = 0; owner < owners; ++owner) {
-      const Level level = levels[slot * LANES + owner];
-      visit(slot, owner, level, from_owner(own.x[slot], owner), from_owner(own.y[slot], owner),
-            from_owner(own.weight[slot], owner));
+      for (int owner = 0; owner < owners; ++owner) visit(slot, owner, Footprint(group[owner]));
+      __syncwarp();
     }
   }
 }

@@ -22,35 +22,34 @@ DEVICE void store_reference_shares(real* shares, const real (&fields)[4][SLOTS],
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_backward(
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention_backward(
     const VALUE_T* __restrict__ value, List<int, SIDES> sizes, const long long* shapes, const long long* starts,
     const LOCATION_T* __restrict__ locations, const WEIGHT_T* __restrict__ weights,
     const REFERENCE_T* __restrict__ reference, int pixels, int queries, int heads,
     const VALUE_T* __restrict__ grad_output, LOCATION_T* grad_locations, WEIGHT_T* grad_weights,
     REAL_T* reference_shares, REAL_T* grad_value, int* scales, long long* fixed, int headroom) {
   __shared__ Level levels[SAMPLES];
+  __shared__ Exchange exchange;
   describe_levels(levels, sizes, shapes, starts, pixels);
   const Query query(pixels, queries, heads);
   const OwnSamples own(query, levels, locations, weights, reference);
-  const Sink sink = {grad_value, scales, fixed, headroom};
   const bool scatters = grad_value && query.active, differentiates = SINK != SINK_MEASURE && grad_locations;
   OwnGradients gradients;
 
   for (int span = 0; span < CHANNELS; span += SPAN) {
     const Strip gradient = Strip::load(grad_output + query.row * CHANNELS, span);
     const Outgoing outgoing = Outgoing::load(grad_output + query.row * CHANNELS, span);
-    for_each_sample(own, levels, [&](int slot, int owner, Level level, real x, real y, real weight) {
-      const long long first_row = query.first_value_row + (long long)level.start * heads;
+    const Rows plane(value + query.first_value_row * CHANNELS + Strip::first_channel(span), heads * CHANNELS);
+    const Sink sink(grad_value, scales, fixed, headroom, query.first_value_row, heads, span);
+    for_each_sample<false>(own, levels, exchange, [&](int slot, int owner, const Footprint& footprint) {
       real by_weight = 0, by_x = 0, by_y = 0;
-      if (differentiates) {
-        for_each_tap(x, y, level.width, level.height, [&](Tap tap, bool inside) {
-          const VALUE_T* pixel = value + (first_row + (long long)tap.pixel * heads) * CHANNELS;
-          const real product = gradient.dot(Strip::load(pixel, span, inside)), dot = inside ? product : 0;
-          by_weight += tap.weight * dot, by_x += tap.slope_x * dot, by_y += tap.slope_y * dot;
-        });
-      }
-      for_each_tap(x, y, level.width, level.height, [&](Tap tap, bool inside) {
-        if (inside && scatters) sink.add(first_row + (long long)tap.pixel * heads, span, weight * tap.weight, outgoing);
+      footprint.for_each_tap([&](Tap tap, bool inside) {
+        const real product = gradient.dot(Strip::load_own(plane[tap.pixel], span, inside && differentiates));
+        const real dot = inside ? product : 0;
+        by_weight += tap.weight * dot, by_x += tap.slope_x * dot, by_y += tap.slope_y * dot;
+      });
+      footprint.times(from_owner(own.weight[slot], owner)).for_each_tap([&](Tap tap, bool inside) {
+        if (inside && scatters) sink.add(tap.pixel, tap.weight, outgoing);
       });
       if (!differentiates) return;
       by_weight = group_sum<LANES>(by_weight), by_x = group_sum<LANES>(by_x), by_y = group_sum<LANES>(by_y);

@@ -8,22 +8,28 @@ constexpr int TAPS = FILTER_TAPS;  // per axis; 1 is the discrete read
 constexpr int RADIUS = TAPS / 2;
 
 #ifdef FILTER_PROFILE
-DEVICE void profile(real distance, real& weight, real& slope) { FILTER_PROFILE }
+DEVICE void profile(int step, real distance, real& weight, real& slope) { FILTER_PROFILE }
 #endif
 
-template <Border BORDER> struct Axis {
-  int index[TAPS];
-  bool inside[TAPS];
+// The pixels and weights along one axis.
+struct Axis {
+  int index[TAPS];  // -1 outside
   real weight[TAPS];
-  real slope[TAPS];  // of the weight, by the position
+#ifdef FILTER_PROFILE
+  real slopes[TAPS];
+  DEVICE real slope(int tap) const { return slopes[tap]; }  // of the weight, by the position
+#else
+  DEVICE real slope(int tap) const { return TAPS == 1 ? 0 : tap ? 1 : -1; }
+#endif
 
-  DEVICE Axis(real position, int size) {
+  // Pixel i of the axis gets the index first + i * stride.
+  template <Border BORDER> DEVICE void place(real position, int size, int first, int stride) {
     const real extent = size;
     const bool counts = size > 0 && (BORDER == Border::skirt ? position >= -1 && position <= extent
                                                             : fabs(position) < infinity());
     if (TAPS == 1) {
-      index[0] = int(fmin(fmax(position, real(0)), extent - 1));
-      inside[0] = counts, weight[0] = 1, slope[0] = 0;
+      index[0] = counts ? first + int(fmin(fmax(position, real(0)), extent - 1)) * stride : -1;
+      weight[0] = 1;
       return;
     }
     if (BORDER == Border::wrap) position -= floor(position / extent) * extent;
@@ -34,37 +40,54 @@ template <Border BORDER> struct Axis {
     for (int tap = 0; tap < TAPS; ++tap) {
       const int step = tap + 1 - RADIUS;
       int pixel = int(whole) + step;
+      const bool inside = BORDER == Border::zeros ? unsigned(pixel) < unsigned(size) : counts;
       if (BORDER == Border::wrap && counts) pixel = (pixel % size + size) % size;
-      inside[tap] = BORDER == Border::zeros ? unsigned(pixel) < unsigned(size) : counts;
-      index[tap] = BORDER == Border::zeros ? pixel : min(max(pixel, 0), size - 1);
+      if (BORDER != Border::zeros) pixel = min(max(pixel, 0), size - 1);
+      index[tap] = inside ? first + pixel * stride : -1;
 #ifdef FILTER_PROFILE
-      profile(step > 0 ? step - fraction : fraction - step, weight[tap], slope[tap]);
-      if (step > 0) slope[tap] = -slope[tap];
+      profile(step, step > 0 ? step - fraction : fraction - step, weight[tap], slopes[tap]);
+      if (step > 0) slopes[tap] = -slopes[tap];
 #else
       weight[tap] = step ? fraction : 1 - fraction;
-      slope[tap] = step ? 1 : -1;
 #endif
     }
   }
 };
 
 struct Tap {
-  int pixel;  // row * width + column
+  unsigned pixel;
   real weight, slope_x, slope_y;
 };
 
-// Calls visit(tap, inside) for each pixel around (x, y). A pixel that is not inside must not be touched.
-// The visitor predicates its load instead of branching, so that all of a sample's loads are in flight at once.
-template <class Visit> DEVICE void for_each_tap(real x, real y, int width, int height, Visit visit) {
-  const Axis<BORDER_X> columns(x, width);
-  const Axis<BORDER_Y> rows(y, height);
+struct alignas(16) Footprint {
+  Axis columns, rows;
+
+  // Of the position (x, y), in pixels, on a map whose first pixel has the number `start`.
+  static DEVICE Footprint at(real x, real y, int width, int height, int start = 0) {
+    Footprint footprint;
+    footprint.columns.place<BORDER_X>(x, width, 0, 1);
+    footprint.rows.place<BORDER_Y>(y, height, start, width);
+    return footprint;
+  }
+
+  DEVICE Footprint times(real factor) const {
+    Footprint scaled = *this;
 #pragma unroll
-  for (int j = 0; j < TAPS; ++j) {
+    for (int tap = 0; tap < TAPS; ++tap) scaled.rows.weight[tap] *= factor;
+    return scaled;
+  }
+
+  // Calls visit(tap, inside) for each pixel. One that is not inside must not be touched. The visitor
+  // predicates its load instead of branching, so that all of a sample's loads are in flight at once.
+  template <class Visit> DEVICE void for_each_tap(Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < TAPS; ++i) {
-      const Tap tap = {int(unsigned(rows.index[j]) * width + columns.index[i]), rows.weight[j] * columns.weight[i],
-                       rows.weight[j] * columns.slope[i], rows.slope[j] * columns.weight[i]};
-      visit(tap, rows.inside[j] && columns.inside[i]);
+    for (int j = 0; j < TAPS; ++j) {
+#pragma unroll
+      for (int i = 0; i < TAPS; ++i) {
+        const Tap tap = {unsigned(rows.index[j]) + columns.index[i], rows.weight[j] * columns.weight[i],
+                         rows.weight[j] * columns.slope(i), rows.slope(j) * columns.weight[i]};
+        visit(tap, (rows.index[j] | columns.index[i]) >= 0);
+      }
     }
   }
-}
+};

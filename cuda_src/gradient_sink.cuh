@@ -14,37 +14,46 @@ constexpr bool VECTOR_ATOMICS = __CUDA_ARCH__ >= 900 && SINK == SINK_ATOMIC && s
 // Scalar atomics only coalesce when neighbouring lanes hold neighbouring channels.
 using Outgoing = Channels<VECTOR_ATOMICS ? 4 : 1>;
 
-struct Sink {
-  real* sums;  // null when this gradient is not wanted
-  int* scales;
-  long long* fixed;
-  int headroom;
+// This thread's channels of one span, in a map whose pixel p is row first_row + p * rows_per_pixel.
+class Sink {
+  Rows<real> sums;
+  Rows<int> scales;
+  Rows<long long> fixed;
+  int headroom, span;
 
-  // `repeats` bounds how often a term of this size goes to the row, beyond what the headroom allows for.
-  DEVICE void add(long long row, int span, real weight, const Outgoing& gradient, real repeats = 1) const {
-    if (SINK == SINK_MEASURE) measure(row, weight, gradient, repeats);
-    else if (SINK == SINK_FIXED_POINT) add_fixed(row, span, weight, gradient);
-    else add_floats(sums + row * CHANNELS, span, weight, gradient);
+ public:
+  DEVICE Sink(real* all_sums, int* all_scales, long long* all_fixed, int headroom, long long first_row,
+              int rows_per_pixel, int span)
+      : sums(all_sums + first_row * CHANNELS + Outgoing::first_channel(span), rows_per_pixel * CHANNELS),
+        scales(all_scales + first_row, rows_per_pixel),
+        fixed(all_fixed + (first_row * CHANNELS + Outgoing::first_channel(span)) * LIMBS,
+              rows_per_pixel * CHANNELS * LIMBS),
+        headroom(headroom), span(span) {}
+
+  // `repeats` bounds how often a term of this size goes to the pixel, beyond what the headroom allows for.
+  DEVICE void add(unsigned pixel, real weight, const Outgoing& gradient, real repeats = 1) const {
+    if (SINK == SINK_MEASURE) measure(scales[pixel], weight, gradient, repeats);
+    else if (SINK == SINK_FIXED_POINT) add_fixed(pixel, weight, gradient);
+    else add_floats(sums[pixel], weight, gradient);
   }
 
  private:
-  template <class Real> static DEVICE void add_floats(Real* row, int span, Real weight, const Outgoing& gradient) {
+  template <class Real> DEVICE void add_floats(Real* own, Real weight, const Outgoing& gradient) const {
 #pragma unroll
     for (int held = 0; held < HELD; held += VECTOR_ATOMICS ? 4 : 1) {
-      const int channel = Outgoing::channel(span, held);
       const Real* term = gradient.at + held;
-      if (!in_row(channel)) continue;
+      if (!in_row(Outgoing::channel(span, held))) continue;
 #if __CUDA_ARCH__ >= 900
       if constexpr (VECTOR_ATOMICS && sizeof(Real) == 4)
-        atomicAdd(reinterpret_cast<float4*>(row + channel),
+        atomicAdd(reinterpret_cast<float4*>(own + Outgoing::after_first(held)),
                   make_float4(weight * term[0], weight * term[1], weight * term[2], weight * term[3]));
       else
 #endif
-        atomicAdd(row + channel, weight * term[0]);
+        atomicAdd(own + Outgoing::after_first(held), weight * term[0]);
     }
   }
 
-  DEVICE void measure(long long row, real weight, const Outgoing& gradient, real repeats) const {
+  static DEVICE void measure(int* row_scale, real weight, const Outgoing& gradient, real repeats) {
     real largest = 0;
 #pragma unroll
     for (int held = 0; held < HELD; ++held) {
@@ -54,22 +63,21 @@ struct Sink {
     // Exponents are added, since the product could overflow.
     const int scale = scale_of(largest) + (scale_of(repeats - 1) > SCALE_BIAS ? scale_of(repeats - 1) - SCALE_BIAS : 0);
     // The maximum settles after a few terms, so most threads only look.
-    if (scale > __ldcg(scales + row)) atomicMax(scales + row, scale);
+    if (scale > __ldcg(row_scale)) atomicMax(row_scale, scale);
   }
 
-  DEVICE void add_fixed(long long row, int span, real weight, const Outgoing& gradient) const {
-    const int shift = shift_for(__ldg(scales + row), headroom);
+  DEVICE void add_fixed(unsigned pixel, real weight, const Outgoing& gradient) const {
+    const int shift = shift_for(__ldg(scales[pixel]), headroom);
 #pragma unroll
     for (int held = 0; held < HELD; ++held) {
-      const int channel = Outgoing::channel(span, held);
-      if (!in_row(channel)) continue;
-      const long long element = row * CHANNELS + channel;
+      if (!in_row(Outgoing::channel(span, held))) continue;
+      const int element = Outgoing::after_first(held);
       const real term = weight * gradient.at[held];
       if (!(fabs(term) < infinity())) {
-        atomicAdd(sums + element, term);  // infinities and NaNs give the same sum in any order
+        atomicAdd(sums[pixel] + element, term);  // infinities and NaNs give the same sum in any order
         continue;
       }
-      auto* limbs = reinterpret_cast<unsigned long long*>(fixed + element * LIMBS);
+      auto* limbs = reinterpret_cast<unsigned long long*>(fixed[pixel] + element * LIMBS);
       const real scaled = shifted(term, shift);
       atomicAdd(limbs, (unsigned long long)llrint(scaled));
       if (LIMBS == 2) atomicAdd(limbs + 1, (unsigned long long)llrint(shifted(scaled - rint(scaled), 62 - headroom)));

@@ -52,22 +52,24 @@ template <class Visit> DEVICE void for_each_tap(const Lattice& lattice, const Bi
     const real x = fma(real(j), lattice.down.step_x, lattice.x), y = fma(real(j), lattice.down.step_y, lattice.y);
 #pragma unroll 1
     for (int i = bin.left; i < bin.right; ++i)
-      for_each_tap(fma(real(i), across_x, x), fma(real(i), across_y, y), width, height,
-                   [&](Tap tap, bool inside) { visit(tap, inside, i, j); });
+      Footprint::at(fma(real(i), across_x, x), fma(real(i), across_y, y), width, height)
+          .for_each_tap([&](Tap tap, bool inside) { visit(tap, inside, i, j); });
   }
 }
 
-// The box's image, in the level that it was given.
+// One span of the box's image, in the level that it was given.
 struct Map {
-  const FEATURE_T* first;
   long long pixels;
+  int span;
+  const FEATURE_T* image;
+  Rows<const FEATURE_T> rows;
 
-  DEVICE Map(const List<const FEATURE_T*, LEVELS>& features, const Lattice& lattice) {
-    pixels = (long long)lattice.height * lattice.width;
-    first = pick(features, lattice.level) + lattice.image * pixels * CHANNELS;
-  }
-  DEVICE Strip load(int pixel, int span, bool inside) const {
-    return PLANAR_MAPS ? Strip::load_planar(first + pixel, pixels, span, inside)
-                       : Strip::load(first + (long long)pixel * CHANNELS, span, inside);
+  DEVICE Map(const FEATURE_T* level, const Lattice& lattice, int span)
+      : pixels((long long)lattice.height * lattice.width), span(span), image(level + lattice.image * pixels * CHANNELS),
+        rows(image + Strip::first_channel(span), CHANNELS) {}
+
+  DEVICE Strip load(unsigned pixel, bool inside) const {
+    return PLANAR_MAPS ? Strip::load_planar(image + pixel, pixels, span, inside)
+                       : Strip::load_own(rows[pixel], span, inside);
   }
 };

@@ -3,7 +3,7 @@
 #include "gradient_sink.cuh"
 #include "roi.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) roi_backward(
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) roi_backward(
     const ROI_T* rois, List<int, LEVELS> heights, List<int, LEVELS> widths, List<double, LEVELS> scales,
     long long images, int height, int width, int sampling_ratio, bool aligned, bool clockwise, double finest_scale,
     const FEATURE_T* __restrict__ grad_output, List<REAL_T*, LEVELS> sums, List<int*, LEVELS> row_scales,
@@ -11,15 +11,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) roi_backward(
   __shared__ Lattice lattice;
   const Pooling pooling = {images, height, width, sampling_ratio, aligned, clockwise, finest_scale};
   share_lattice(lattice, rois, heights, widths, scales, pooling);
-  const Sink sink = {pick(sums, lattice.level), pick(row_scales, lattice.level), pick(fixed, lattice.level), headroom};
+  const int level = lattice.level;
   const long long first_row = lattice.image * lattice.height * lattice.width;
   const real weight = lattice.weight;
 
   for_each_bin(lattice, pooling, [&](const Bin& bin) {
+    const Sink sink(pick(sums, level), pick(row_scales, level), pick(fixed, level), headroom, first_row, 1, bin.span);
     const Outgoing gradient = bin.load<Outgoing>(grad_output);
     const real samples = real(bin.right - bin.left) * (bin.bottom - bin.top);
     for_each_tap(lattice, bin, [&](Tap tap, bool inside, int, int) {
-      if (inside) sink.add(first_row + tap.pixel, bin.span, weight * tap.weight, gradient, samples);
+      if (inside) sink.add(tap.pixel, weight * tap.weight, gradient, samples);
     });
   });
 }

@@ -18,7 +18,7 @@ DEVICE void store_box_gradient(ROI_T* out, const double (&moments)[6], const Lat
   for (int i = 0; i < 6; ++i) out[i] = convert<ROI_T>(real(lattice.sound ? fields[i] : 0));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) roi_box_backward(
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) roi_box_backward(
     const ROI_T* rois, List<int, LEVELS> heights, List<int, LEVELS> widths, List<double, LEVELS> scales,
     long long images, int height, int width, int sampling_ratio, bool aligned, bool clockwise, double finest_scale,
     List<const FEATURE_T*, LEVELS> features, const FEATURE_T* __restrict__ grad_output, ROI_T* grad_rois) {
@@ -26,13 +26,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) roi_box_backward(
   __shared__ Lattice lattice;
   const Pooling pooling = {images, height, width, sampling_ratio, aligned, clockwise, finest_scale};
   share_lattice(lattice, rois, heights, widths, scales, pooling);
-  const Map map(features, lattice);
+  const FEATURE_T* level = pick(features, lattice.level);
 
   real moments[6] = {};
   for_each_bin(lattice, pooling, [&](const Bin& bin) {
+    const Map map(level, lattice, bin.span);
     const Strip gradient = bin.load<Strip>(grad_output);
     for_each_tap(lattice, bin, [&](Tap tap, bool inside, int i, int j) {
-      const real product = gradient.dot(map.load(tap.pixel, bin.span, inside)), dot = inside ? product : 0;
+      const real product = gradient.dot(map.load(tap.pixel, inside)), dot = inside ? product : 0;
       const real by_x = tap.slope_x * dot, by_y = tap.slope_y * dot;
       moments[0] += by_x, moments[1] += by_x * i, moments[2] += by_x * j;
       moments[3] += by_y, moments[4] += by_y * i, moments[5] += by_y * j;

@@ -2,20 +2,21 @@
 // 16-byte loads of its own channels. roi.cuh says how the work is dealt out.
 #include "roi.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) roi_forward(
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) roi_forward(
     const ROI_T* rois, List<int, LEVELS> heights, List<int, LEVELS> widths, List<double, LEVELS> scales,
     long long images, int height, int width, int sampling_ratio, bool aligned, bool clockwise, double finest_scale,
     List<const FEATURE_T*, LEVELS> features, FEATURE_T* __restrict__ out) {
   __shared__ Lattice lattice;
   const Pooling pooling = {images, height, width, sampling_ratio, aligned, clockwise, finest_scale};
   share_lattice(lattice, rois, heights, widths, scales, pooling);
-  const Map map(features, lattice);
+  const FEATURE_T* level = pick(features, lattice.level);
   const real weight = lattice.weight;
 
   for_each_bin(lattice, pooling, [&](const Bin& bin) {
+    const Map map(level, lattice, bin.span);
     Strip sum;
     for_each_tap(lattice, bin, [&](Tap tap, bool inside, int, int) {
-      sum.add(weight * tap.weight, map.load(tap.pixel, bin.span, inside));
+      sum.add(weight * tap.weight, map.load(tap.pixel, inside));
     });
     if (!lattice.sound) sum.fill(not_a_number());
     bin.store(out, sum);

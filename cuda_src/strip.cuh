@@ -5,8 +5,26 @@
 constexpr int HELD = PACKS * PACK_WIDTH;
 constexpr int SPAN = HELD * LANES;
 
+// Allows up to 128 registers a thread. Left to itself, the compiler spills a few to stay within 64.
+constexpr int RESIDENT_BLOCKS = THREADS >= 512 || sizeof(real) == 8 ? 1 : 512 / THREADS;
+
 DEVICE int lane_in_group() { return threadIdx.x % LANES; }
 DEVICE bool in_row(int channel) { return CHANNELS % SPAN == 0 || channel < CHANNELS; }
+
+// Rows that lie `stride` elements apart. Finding one takes a single 32 x 32 + 64 bit multiply-add.
+template <class T> struct Rows {
+  unsigned long long first;
+  unsigned stride_bytes;
+
+  DEVICE Rows(T* row, unsigned stride) : first(__cvta_generic_to_global(row)), stride_bytes(stride * sizeof(T)) {
+#ifdef __CUDACC__
+    asm("" : "+l"(first));  // no instruction: it stops the compiler from redoing the sum behind `row` at every use
+#endif
+  }
+  DEVICE T* operator[](unsigned row) const {
+    return (T*)__cvta_global_to_generic(first + (unsigned long long)row * stride_bytes);
+  }
+};
 
 // The bits of a pack, as the widest type that one load fills.
 template <int BYTES> struct Word;
@@ -19,24 +37,28 @@ template <> struct Word<16> { using type = uint4; };
 template <int WIDTH> struct Channels {
   real at[HELD] = {};
 
-  static DEVICE int channel(int span, int held) {
-    return span + (held / WIDTH * LANES + lane_in_group()) * WIDTH + held % WIDTH;
-  }
+  static DEVICE int first_channel(int span) { return span + lane_in_group() * WIDTH; }
+  static DEVICE int after_first(int held) { return held / WIDTH * LANES * WIDTH + held % WIDTH; }
+  static DEVICE int channel(int span, int held) { return first_channel(span) + after_first(held); }
 
-  // Zeros unless `wanted`.
-  template <class T> static DEVICE Channels load(const T* row, int span, bool wanted = true) {
+  // `own` points at this thread's first channel. Zeros unless `wanted`.
+  template <class T> static DEVICE Channels load_own(const T* own, int span, bool wanted) {
     using Bits = typename Word<sizeof(T) * WIDTH>::type;
     Channels loaded;
 #pragma unroll
     for (int held = 0; held < HELD; held += WIDTH) {
       Bits bits = {};
-      if (wanted && in_row(channel(span, held))) bits = __ldg(reinterpret_cast<const Bits*>(row + channel(span, held)));
+      if (wanted && in_row(channel(span, held))) bits = __ldg(reinterpret_cast<const Bits*>(own + after_first(held)));
       Pack<T, WIDTH> pack;
       memcpy(&pack, &bits, sizeof bits);
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i) loaded.at[held + i] = widen(pack.at[i]);
     }
     return loaded;
+  }
+
+  template <class T> static DEVICE Channels load(const T* row, int span) {
+    return load_own(row + first_channel(span), span, true);
   }
 
   template <class T> static DEVICE Channels load_planar(const T* row, long long stride, int span, bool wanted = true) {

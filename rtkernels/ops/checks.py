@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 MAX_SIDE = 2**20  # float32 still resolves an eighth of a pixel there
 MAX_PIXELS = 2**31 - 1  # of one image; pixel indices are 32-bit
+MAX_CHANNELS = 2**24  # of one pixel; the bytes between pixels are 32-bit
 MAX_LEVELS = 32
 
 

@@ -19,7 +19,7 @@ LAUNCH = {
     "roi_lanes": 16,
     "roi_planar_lanes": 4,  # NCHW output: 8 neighbouring bins in a warp fill a 32-byte sector
     # Samples whose loads are in flight together.
-    "attention_forward_unroll": 4,
+    "attention_forward_unroll": 2,
     "attention_backward_unroll": 2,
     # Boxes are split by channel until there are this many blocks.
     "roi_least_blocks": 2048,

@@ -53,4 +53,5 @@ def compile_for(kernel: Kernel, architecture: int) -> Report:
 
     spills = figure("bytes spill stores") + figure("bytes spill loads")
     used = figure("registers"), figure("bytes smem"), figure("bytes stack frame"), spills
-    return Report(architecture, *used, ptx.decode().rstrip("\0"), cubin)
+    # CuPy drops the last byte, as if the binary were a C string.
+    return Report(architecture, *used, ptx.decode().rstrip("\0"), cubin + b"\0")

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 from rtkernels.ops.attention.rules import Call, Form
 from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.tuning import launch_table
-from rtkernels.runtime.arrays import Array
+from rtkernels.runtime.arrays import ITEMSIZE, Array
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import Kernel, blocks_for
 from rtkernels.runtime.route import Variant
 from rtkernels.runtime.source import C_TYPES
+
+_EXCHANGE_BYTES = 40 << 10
 
 
 class Plan(NamedTuple):
@@ -32,6 +34,9 @@ def plan(form: Form, alignment: int, variant: Variant, sink: str | None = None) 
     strip = sampling.strip_for(
         form.channels, form.value_dtype, alignment, table[f"{name}_lanes"], 4 if sink else 8
     )
+    # The footprints that a block passes round must fit in shared memory, beside the levels.
+    footprint = -(-2 * form.filter.taps * (4 + ITEMSIZE[form.real] * (2 if form.filter.cuda_profile else 1)) // 16) * 16
+    threads = min(threads, _EXCHANGE_BYTES * strip.lanes // (footprint * (strip.lanes + 1)) // 32 * 32 or 32)
     macros = {
         "VALUE_T": C_TYPES[form.value_dtype],
         "LOCATION_T": C_TYPES[form.location_dtype],

@@ -108,7 +108,7 @@ def _check_value(value: Described) -> None:
         raise wrong_shape("value", value, "[B, S, H, D]")
     expect_floats("value", value, value.device)
     expect_at_most("value's number of pixels S", value.shape[1], checks.MAX_PIXELS)
-    expect_at_most("value's H*D", value.shape[2] * value.shape[3], 2**31 - 1)
+    expect_at_most("value's H*D", value.shape[2] * value.shape[3], checks.MAX_CHANNELS)
 
 
 def _check_per_point(name: str, array: Described, value: Described, levels: int) -> Any:

@@ -82,7 +82,8 @@ def check_pooling(pooling: Pooling, rois: Described, shapes: Sequence[Sequence[A
     if not 0 < pooling.finest_scale < math.inf:
         raise ValueError(f"finest_scale is {pooling.finest_scale}; expected a positive number")
     expect_at_most("the number of levels in features", len(shapes), checks.MAX_LEVELS)
-    for _, _, height, width in shapes:
+    for _, channels, height, width in shapes:
+        expect_at_most("a feature map's number of channels", channels, checks.MAX_CHANNELS)
         expect_at_most("a feature map's height", height, checks.MAX_SIDE)
         expect_at_most("a feature map's width", width, checks.MAX_SIDE)
         expect_at_most("a feature map's number of pixels", height * width, checks.MAX_PIXELS)

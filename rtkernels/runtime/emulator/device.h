@@ -224,6 +224,8 @@ template <class T> INLINED T atomicCAS(T* at, typename Same<T>::type expected, t
 inline float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 #endif
+inline size_t __cvta_generic_to_global(const void* at) { return size_t(at); }
+inline void* __cvta_global_to_generic(size_t at) { return reinterpret_cast<void*>(at); }
 template <class T> INLINED T __ldg(const T* at) { return *at; }
 // Reads past L1, which is how a kernel looks at a word that others update atomically.
 template <class T> INLINED T __ldcg(const T* at) { return emulator_atomic_access(at, sizeof(T), false), peek(at); }
