@@ -34,7 +34,11 @@ template <int POWER, long long FACTORIAL = 1> DEVICE double series(double square
 }
 
 DEVICE Point cos_sin(double angle) {
-  if (fabs(angle) > OWN_ANGLES) return {cos(angle), sin(angle)};
+  if (fabs(angle) > OWN_ANGLES) {
+    Point direction;
+    sincos(angle, &direction.y, &direction.x);
+    return direction;
+  }
   const double quarters = floor(times(angle, 2 / 3.141592653589793) + 0.5), parts[] = {QUARTER_TURN};
   const double rest = angle - times(quarters, parts[0]) - times(quarters, parts[1]) - times(quarters, parts[2]);
   const double even = series<0>(times(rest, rest)), odd = times(rest, series<1>(times(rest, rest)));

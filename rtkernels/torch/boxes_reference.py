@@ -68,7 +68,7 @@ def box_iou_rotated(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, 
 def nms_rotated(
     dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | None, clockwise: bool
 ) -> Tensor:
-    boxes, cut = _in_float64(dets), cut_for(threshold, str(dets.dtype).removeprefix("torch."))
+    boxes, cut = _in_float64(dets.detach()), cut_for(threshold, str(dets.dtype).removeprefix("torch."))
     waiting = scores.sort(descending=True, stable=True).indices.to(boxes.device)
     labels = torch.zeros_like(waiting) if labels is None else labels.to(boxes.device).nan_to_num(torch.inf)
     keep = [waiting[:0]]

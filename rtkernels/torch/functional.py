@@ -98,14 +98,15 @@ def nms_rotated(
 ) -> tuple[Tensor, Tensor]:
     tensors = (dets, scores) if labels is None else (dets, scores, labels)
     by_reference = uses_reference(("dets", "scores", "labels")[: len(tensors)], tensors)
-    arguments = dets.detach(), scores.detach(), make_threshold(iou_threshold), labels, clockwise
+    arguments = dets, scores, make_threshold(iou_threshold), labels, clockwise
     if by_reference:
         boxes.check_nms(*arguments)
         keep = boxes_reference.nms_rotated(*arguments)
     else:
         keep = boxes.nms(*arguments, current.route)
-    dtype = torch.promote_types(dets.dtype, scores.dtype)
-    # Under autocast, `cat` refuses the other half type.
-    with torch.autocast("cuda" if dets.is_cuda else "cpu", enabled=False):
-        columns = dets.index_select(0, keep).to(dtype), scores.index_select(0, keep).to(dtype).unsqueeze(1)
-        return torch.cat(columns, 1), keep
+    columns = dets.index_select(0, keep), scores.index_select(0, keep).unsqueeze(1)
+    if 2 in (dets.dtype.itemsize, scores.dtype.itemsize):  # autocast's `cat` refuses the other half type
+        dtype = torch.promote_types(dets.dtype, scores.dtype)
+        wide = [column.to(torch.promote_types(dtype, torch.float32)) for column in columns]
+        return torch.cat(wide, 1).to(dtype), keep
+    return torch.cat(columns, 1), keep

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import numpy as np
 
 from rtkernels.ops.boxes import cpu_kernels as kernels
 from rtkernels.ops.boxes.cpu_kernels import BOXES_PER_TASK, TILE
-from rtkernels.runtime.arrays import Array, compute_dtype, from_numpy
+from rtkernels.runtime.arrays import Array, from_numpy
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import blocks_for
@@ -25,11 +26,11 @@ def _run_per_box(host: Host, kernel: Any, count: int, arguments: tuple[Any, ...]
     kernel.run(blocks_for(count, BOXES_PER_TASK), workers_for(count * _BOX_COST, host.threads), arguments)
 
 
-def _table(host: Host, boxes: Array, clockwise: bool, unbounded: bool = False) -> Array:
+def _table(host: Host, boxes: Array, clockwise: bool, order: int = 0, unbounded: bool = False) -> Array:
     count = boxes.shape[0]
     table = host.empty((kernels.table_places(count) * kernels.TABLE_BYTES_PER_BOX,), "uint8")
-    arguments = kernels.Tabulation(boxes.address, count, _turn(clockwise), table.address, unbounded)
-    _run_per_box(host, kernels.tabulate(boxes.dtype), count, arguments)
+    arguments = kernels.Tabulation(boxes.address, count, _turn(clockwise), table.address, order, unbounded)
+    _run_per_box(host, kernels.tabulate(boxes.dtype, bool(order)), count, arguments)
     return table
 
 
@@ -64,26 +65,27 @@ def box_iou(host: Host, first: Array, second: Array, over_first: bool, clockwise
 box_iou_backward = _aligned
 
 
-def _best_first(scores: Any) -> Any:
+def _ranking(scores: Array) -> Any:
     """Descending, NaN first, and the lower index first among equals."""
-    order = np.argsort(scores)
-    ascending = scores[order]
-    if (ascending[:-1] < ascending[1:]).all():  # no ties: skip the stable sort, which is far slower
-        return order[::-1]
-    return len(scores) - 1 - np.argsort(scores[::-1], kind="stable")[::-1]
+    count = scores.shape[0]
+    if scores.dtype == "float64":
+        return count - 1 - scores.numpy()[::-1].argsort(kind="stable")[::-1]
+    # Sorting integers that end in the index is several times quicker than a stable sort.
+    keys = np.empty(count, np.int64)
+    arguments = kernels.Scores(scores.address, scores.strides[0], count, keys.ctypes.data)
+    kernels.sort_keys(scores.dtype).run(1, 1, arguments)
+    keys.sort()
+    keys &= 0xFFFFFFFF
+    return keys
 
 
 def nms(host: Host, boxes: Array, scores: Array, labels: Array | None, cut: float, clockwise: bool) -> Array:
-    count = boxes.shape[0]
-    order = _best_first(host.dense(scores, compute_dtype(scores.dtype)).numpy())
-    ranked = from_numpy(boxes.numpy().take(order, 0))
-    ranked.dtype = boxes.dtype  # NumPy holds bfloat16 as integers
-    table = _table(host, ranked, clockwise, unbounded=cut < 0)
-    classes = np.zeros(count, np.int64) if labels is None else labels.numpy()[order]
-    if classes.dtype != np.int64:
-        classes = np.unique(classes, return_inverse=True)[1].astype(np.int64)
-    suppressed = np.zeros(count, np.bool_)
-    shared = table.address, count, classes.ctypes.data, suppressed.ctypes.data, cut
+    count, order = boxes.shape[0], _ranking(scores)
+    order_at, kept = order.ctypes.data, (ctypes.c_int64 * (1 + count))()
+    table = _table(host, boxes, clockwise, order_at, unbounded=cut < 0)
+    if labels is not None and labels.dtype != "int64":
+        labels = from_numpy(np.unique(labels.numpy(), return_inverse=True)[1].astype(np.int64))
+    shared = table.address, count, order_at, labels.address if labels else 0, cut, ctypes.addressof(kept)
     kernel = kernels.suppress()
     # One worker settles a tile in order; then its survivors meet all later tiles at once.
     for top in range(0, count, TILE):
@@ -92,7 +94,6 @@ def nms(host: Host, boxes: Array, scores: Array, labels: Array | None, cut: floa
         if bottom < count:
             later = kernels.Suppression(*shared, top, bottom, bottom)
             kernel.run(blocks_for(count - bottom, TILE), host.threads, later)
-    kept = order[~suppressed]
-    keep = host.empty(kept.shape, "int64")
-    keep.numpy()[:] = kept
+    keep = host.empty((kept[0],), "int64")
+    ctypes.memmove(keep.address, ctypes.byref(kept, 8), 8 * kept[0])
     return keep

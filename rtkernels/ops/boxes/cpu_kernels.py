@@ -14,6 +14,7 @@ from llvmlite import ir
 
 from rtkernels.ops.boxes import cpu_geometry as geometry
 from rtkernels.ops.boxes.cpu_geometry import Box
+from rtkernels.ops.boxes.rules import BOUNDS_SLACK
 from rtkernels.runtime.cpu import simd
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer, on_stack
@@ -23,7 +24,7 @@ LANES = 4
 WORD = 64  # bounds compared at once
 TILE = 2048  # most columns in a task: their bounds fill a first-level cache
 BOXES_PER_TASK = 4096
-TABLE_BYTES_PER_BOX = 6 * 8 + 4 * 4
+TABLE_BYTES_PER_BOX = 6 * 8 + 5 * 4
 _QUEUE = 256  # pairs that pairwise IoU collects before it clips them
 
 
@@ -33,21 +34,25 @@ def table_places(count: Any) -> Any:
 
 
 class Table:
-    """Four float32 planes of bounds, then one `Box` after another."""
+    """Four float32 planes of bounds and one of areas, then one `Box` after another."""
 
     def __init__(self, address: Value, count: Value) -> None:
         places = table_places(count)
         self.planes = [Pointer(address, "float32") + side * places for side in range(4)]
-        self.boxes = Pointer(address + 16 * places, "float64")
+        self.areas = Pointer(address, "float32") + 4 * places
+        self.boxes = Pointer(address + 20 * places, "float64")
 
     def gather(self, indices: Sequence[Value]) -> Box:
         return Box(*_gather(self.boxes, indices, 6))
 
-    def near(self, bounds: Sequence[Value], start: Value, stop: Value) -> Iterator[Value]:
-        """Loops over the boxes in a range whose bounds meet these."""
+    def near(self, bounds: Sequence[Value], start: Value, stop: Value, *areas: Value) -> Iterator[Value]:
+        """Loops over the boxes in a range whose bounds meet these, and whose area is between the two given."""
         for first in loop(start, stop, WORD):
             left, top, right, bottom = ((plane + first).load(WORD) for plane in self.planes)
             meets = (left <= bounds[2]) & (top <= bounds[3]) & (right >= bounds[0]) & (bottom >= bounds[1])
+            if areas:
+                area = (self.areas + first).load(WORD)
+                meets = meets & (area >= areas[0]) & (area <= areas[1])
             in_range = simd.constant(-1, "int64") >> (WORD - minimum(stop - first, WORD))
             word = Variable(Value(simd.builder.bitcast(meets.ir, ir.IntType(WORD))) & in_range)
             for _ in loop(0, Value(simd.builder.ctpop(word.value.ir))):
@@ -84,16 +89,19 @@ class Tabulation(NamedTuple):
     count: int
     turn: float
     table: int
+    order: int  # which box goes in each place, if `reordered`
     unbounded: int  # every box is near every other
 
 
 @cpu_kernel(Tabulation)
-def tabulate(dtype: str) -> Body:
+def tabulate(dtype: str, reordered: bool) -> Body:
     def body(task: Value, _: Value, given: Any) -> None:
         table = Table(given.table, given.count)
         for indices in _vectors(task, given.count):
-            box = _read(given.boxes, dtype, indices, given.turn)
+            sources = [Pointer(given.order, "int64")[i] for i in indices] if reordered else indices
+            box = _read(given.boxes, dtype, sources, given.turn)
             _scatter(table.boxes, indices, box)
+            (table.areas + indices[0]).store(box.area)
             limits = -math.inf, -math.inf, math.inf, math.inf
             for plane, side, limit in zip(table.planes, geometry.bounds(box), limits, strict=True):
                 (plane + indices[0]).store(select(given.unbounded != 0, limit, side))
@@ -166,14 +174,35 @@ def pairwise(dtype: str) -> Body:
     return body
 
 
+class Scores(NamedTuple):
+    address: int
+    stride: int
+    count: int
+    keys: int
+
+
+@cpu_kernel(Scores)
+def sort_keys(dtype: str) -> Body:
+    """Integers that ascend as the scores descend, with the index in their low half. Not for float64."""
+
+    def body(_task: Value, _worker: Value, given: Any) -> None:
+        for index in loop(0, given.count):
+            score = Pointer(given.address, dtype)[index * given.stride]
+            size = select(score == score, abs(score).bits_as("int32"), 0x7FFFFFFF).to("int64")
+            Pointer(given.keys, "int64")[index] = select(score < 0.0, size, -size) << 32 | index
+
+    return body
+
+
 class Suppression(NamedTuple):
     """The boxes in [top, bottom) that stand suppress later ones. Task t has the tile at left + t * TILE."""
 
-    table: int  # best first
+    table: int  # best first; a suppressed box's area becomes NaN, so that scans pass over it
     count: int
-    labels: int
-    suppressed: int  # a byte for each box
+    order: int
+    labels: int  # in the boxes' first order, or 0
     cut: float
+    keep: int  # a count, then indices. The task whose tile starts at `top` appends those that stand.
     top: int
     bottom: int
     left: int
@@ -182,25 +211,28 @@ class Suppression(NamedTuple):
 @cpu_kernel(Suppression)
 def suppress() -> Body:
     def body(task: Value, _: Value, given: Any) -> None:
-        table, labels = Table(given.table, given.count), Pointer(given.labels, "int64")
-        suppressed, queue = Pointer(given.suppressed, "uint8"), on_stack(TILE + 1, "int64")
+        table, queue = Table(given.table, given.count), on_stack(TILE + 1, "int64")
+        order, labels, keep = (Pointer(at, "int64") for at in (given.order, given.labels, given.keep))
         left = given.left + task * TILE
         right = minimum(left + TILE, given.count)
         for row in loop(given.top, given.bottom):
-            with when(suppressed[row] == 0):
-                queued, label = Variable(simd.constant(0, "int64")), labels[row]
-                bounds = [plane[row] for plane in table.planes]
-                for column in table.near(bounds, simd.maximum(left, row + 1), right):
-                    queue[queued.value] = column
-                    queued.value = queued.value + (labels[column] == label)
-                winner = table.gather([row] * LANES)
+            with when(table.areas[row] >= 0.0):
+                with when(left == given.top):
+                    keep[0] = keep[0] + 1
+                    keep[keep[0]] = order[row]
+                winner, bounds = table.gather([row] * LANES), [plane[row] for plane in table.planes]
+                # An IoU is at most the smaller area over the larger.
+                least, area = given.cut / BOUNDS_SLACK, winner.area[0]
+                areas = area * least, select(least > 0.0, area / least, math.inf)
+                queued = Variable(simd.constant(0, "int64"))
+                for column in table.near(bounds, simd.maximum(left, row + 1), right, *areas):
+                    queue[queued.value], queued.value = column, queued.value + 1
+                    with when(given.labels != 0):
+                        queued.value = queued.value - (labels[order[column]] != labels[order[row]])
                 for start in loop(0, queued.value, LANES):
                     columns = [queue[place] for place in _lanes(start, queued.value)]
                     ratios, _ = geometry.overlap(winner, table.gather(columns), simd.constant(0, "bool"))
                     for lane, column in enumerate(columns):
-                        loses = ratios[lane] > given.cut
-                        suppressed[column] = loses
-                        # Later scans pass over a box whose left bound is NaN.
-                        table.planes[0][column] = select(loses, math.nan, table.planes[0][column])
+                        table.areas[column] = select(ratios[lane] > given.cut, math.nan, table.areas[column])
 
     return body

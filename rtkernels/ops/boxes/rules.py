@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,7 @@ def check_nms(boxes: Described, scores: Described, threshold: float, labels: Des
         )
 
 
+@lru_cache(maxsize=64)
 def cut_for(threshold: float, dtype: str) -> float:
     """The float64 IoU above which a box of this dtype is suppressed.
 
