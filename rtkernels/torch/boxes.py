@@ -82,4 +82,5 @@ nms = register(
     "str route) -> Tensor",
     _nms,
     _fake_nms,
+    backward=None,
 )

@@ -85,13 +85,21 @@ def register(
     schema: str,
     kernel: Callable[..., Any],
     fake: Callable[..., Any],
-    backward: Callable[..., Any] = _no_second_derivative,
+    backward: Callable[..., Any] | None = _no_second_derivative,
     setup_context: Callable[..., None] | None = None,
 ) -> Any:
-    """Defines `rtkernels::name` for CPU and CUDA. Without `backward`, differentiating it is an error."""
+    """Defines `rtkernels::name` for CPU and CUDA. Without `backward`, differentiating it is an error.
+
+    `backward=None` is for integer results, and spares each call autograd's Python layer.
+    """
     name = library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     for key in ("CPU", "CUDA"):
         library.impl(name, kernel, key)
     torch.library.register_fake(f"rtkernels::{name}", joining_onnx_export(fake), lib=library)
-    torch.library.register_autograd(f"rtkernels::{name}", backward, setup_context=setup_context, lib=library)
+    if backward is None:
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    else:
+        torch.library.register_autograd(
+            f"rtkernels::{name}", backward, setup_context=setup_context, lib=library
+        )
     return getattr(torch.ops.rtkernels, name).default
