@@ -21,10 +21,19 @@ def _load(name: str) -> Callable[..., Any]:
     return getattr(load_ext("_ext", [name]), name)
 
 
-def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
+def _as_mmcv_reads(boxes: Tensor) -> Tensor:
     # mmrotate's mAP passes detections with their scores still attached as a sixth column.
+    boxes = boxes[..., :5].detach().clone()
+    # RTMDet-R's small models regress sizes with no sign constraint. mmcv asks only that w * h be positive.
+    sizes = boxes[..., 2:4]
+    sizes *= torch.where(sizes[..., :1] < 0, -1, 1)
+    return boxes
+
+
+def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
+    # An empty set of boxes may come in any shape.
     if ious.numel():
-        _load("box_iou_rotated")(boxes1[..., :5], boxes2[..., :5], ious, mode_flag=mode_flag, aligned=aligned)
+        _load("box_iou_rotated")(_as_mmcv_reads(boxes1), _as_mmcv_reads(boxes2), ious, mode_flag, aligned)
 
 
 def _nms_rotated(
@@ -37,7 +46,9 @@ def _nms_rotated(
     multi_label: bool,
 ) -> Tensor:
     # mmcv suppresses across labels, and a model must give the detections that it gave there.
-    return rtkernels.nms_rotated(dets[:, :5], scores, iou_threshold)[1]
+    return _load("nms_rotated")(
+        _as_mmcv_reads(dets), scores, order, dets_sorted, labels, iou_threshold, False
+    )
 
 
 _OWN_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -77,9 +88,16 @@ def adjust_attention(module: ModuleType) -> None:
 
 
 def _diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
-    box1, box2 = torch.broadcast_tensors(box1, box2)
-    ious = rtkernels.box_iou_rotated(box1.flatten(0, -2), box2.flatten(0, -2), aligned=True)
-    return ious.view(box1.shape[:-1])
+    """On our IoU, since mmcv's polygon gains vertices that do not exist when two edges lie in line."""
+    dtype = torch.promote_types(torch.result_type(box1, box2), torch.float32)
+    boxes = torch.stack(torch.broadcast_tensors(box1, box2)).to(dtype)
+    # mmcv intersects the rectangles whatever their sizes' signs, and keeps the signs in the union. That is
+    # the only gradient that RTMDet-R's small models get for a box with a negative size.
+    areas = boxes[..., 2] * boxes[..., 3]
+    first, second = torch.cat([boxes[..., :2], boxes[..., 2:4].abs(), boxes[..., 4:]], dim=-1).flatten(1, -2)
+    covered = rtkernels.box_iou_rotated(first, second, mode="iof", aligned=True)
+    intersection = covered.view_as(areas[0]) * areas[0].abs()
+    return intersection / (areas.sum(0) - intersection)
 
 
 def adjust_differentiable_iou(module: ModuleType) -> None:

@@ -1,0 +1,22 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+RTKERNELS = Path(sys.executable).with_name("rtkernels")
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+
+
+def execute(*command, cwd=ROOT, path=(), status=0):
+    """Run a command with `path` as its PYTHONPATH, and check its exit status."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
