@@ -93,8 +93,8 @@ class Exchange:
         native, first = self.host.native(result), self._first
         namespace = first.__array_namespace__() if hasattr(first, "__array_namespace__") else None
         namespace = namespace or sys.modules.get(_package(first))
-        if isinstance(first, type(native)) or not hasattr(namespace, "from_dlpack"):
-            return native
         # NumPy does not export bfloat16.
         take = "asarray" if result.dtype == "bfloat16" and result.device == CPU else "from_dlpack"
+        if isinstance(first, type(native)) or not hasattr(namespace, take):
+            return native
         return getattr(namespace, take)(native)

@@ -29,10 +29,11 @@ def ms_deform_attn(
     value = as_jax("value", value)
     samples = as_jax("sampling_locations", sampling_locations), as_jax("attention_weights", attention_weights)
     points = tuple(rules.flatten_points(() if points_per_level is None else points_per_level))
+    locations, weights = map(describe, samples)
     shapes = _checked_shapes(
         value,
         spatial_shapes,
-        lambda levels: rules.check_plain(describe(value), levels, *map(describe, samples), points, method),
+        lambda levels: rules.check_plain(describe(value), levels, locations, weights, points, method),
     )
     return _operator((points, method), route.current.route)(value, shapes, *samples)
 

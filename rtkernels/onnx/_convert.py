@@ -10,7 +10,7 @@ import onnx.inliner
 import onnx.version_converter
 from onnx import helper
 
-from rtkernels.onnx._files import read_model, write_model
+from rtkernels.onnx._files import read_model, tensors_in, write_model
 from rtkernels.onnx._graph import OLDEST_OPSET, Graph, dtype_name
 from rtkernels.onnx._nodes import NODES, CustomNode
 
@@ -20,9 +20,10 @@ _SMALL_TENSOR = 1024  # bytes; type inference has no use for the contents of lar
 
 
 def convert_file(source: Path, target: Path, form: str, keep_unknown: bool) -> int:
-    if target.is_dir() or not target.parent.is_dir():
-        problem = "it is a folder" if target.is_dir() else "its folder does not exist"
-        raise ValueError(f"can't write {target}: {problem}")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"can't write {target}: it is a folder or a device, not a file")
+    if not target.parent.is_dir():
+        raise ValueError(f"can't write {target}: its folder does not exist")
     try:
         model, count = _convert_model(read_model(source), form, keep_unknown)
         write_model(model, source.parent, target)
@@ -122,11 +123,9 @@ def _skeleton(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy with the same nodes, in which large and external weights are typed placeholders."""
     twin = onnx.ModelProto()
     twin.CopyFrom(model)
-    for graph in _graphs(twin):
-        tensors = [a.t for node in graph.node for a in node.attribute if a.HasField("t")]
-        for tensor in (*graph.initializer, *tensors):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL or len(tensor.raw_data) > _SMALL_TENSOR:
-                tensor.CopyFrom(onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=[0]))
+    for tensor in tensors_in(twin):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL or len(tensor.raw_data) > _SMALL_TENSOR:
+            tensor.CopyFrom(onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=[0]))
     return twin
 
 

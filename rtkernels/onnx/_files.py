@@ -2,6 +2,7 @@
 
 import filecmp
 import itertools
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -22,6 +23,10 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise ValueError(f"it is damaged, or not an ONNX model ({error})") from error
     if not (model.ir_version and model.graph.output and model.opset_import):
         raise ValueError("it is damaged, or not an ONNX model (it lacks a version, outputs or opsets)")
+    for message in _messages(model):
+        _check_text(message)
+        if isinstance(message, onnx.TensorProto) and (length := len(message.raw_data)):
+            _check_length(message, length)
     return model
 
 
@@ -30,7 +35,7 @@ def write_model(model: onnx.ModelProto, weights_folder: Path, path: Path) -> Non
 
     The last step is one rename, and no other file is replaced, so `path` is always a whole model.
     """
-    external = [tensor for tensor in _tensors(model) if tensor.data_location == onnx.TensorProto.EXTERNAL]
+    external = [tensor for tensor in tensors_in(model) if tensor.data_location == onnx.TensorProto.EXTERNAL]
     with tempfile.TemporaryDirectory(prefix=".rtkernels-", dir=path.parent) as scratch:
         new_model, new_weights = Path(scratch, "model"), Path(scratch, "weights")
         moves = [(new_model, path)]
@@ -57,15 +62,33 @@ def _flush(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
-def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
-    """Every tensor, wherever it is: initializers, attributes, subgraphs, functions."""
-    if isinstance(message, onnx.TensorProto):
-        yield message
-        return
+def _messages(message: Any) -> Iterator[Any]:
+    yield message
     for field, content in message.ListFields():
         if field.message_type is not None:
             for child in [content] if isinstance(content, Message) else content:
-                yield from _tensors(child)
+                yield from _messages(child)
+
+
+def tensors_in(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    """Every tensor, wherever it is: initializers, attributes, subgraphs, functions."""
+    return [message for message in _messages(model) if isinstance(message, onnx.TensorProto)]
+
+
+def _check_text(message: Any) -> None:
+    for field, content in message.ListFields():
+        if field.type == field.TYPE_STRING and field.name != "doc_string":
+            for text in [content] if isinstance(content, str | bytes) else content:
+                if isinstance(text, bytes):  # how protobuf hands out what is not UTF-8
+                    raise ValueError(f"it is damaged: the {field.name} {text!r} is not text")
+
+
+def _check_length(tensor: onnx.TensorProto, length: int) -> None:
+    """Of tensors whose elements are whole bytes; the packed types come later in ONNX's list."""
+    if 0 < tensor.data_type <= onnx.TensorProto.COMPLEX128:
+        needed = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        if length != needed:
+            raise ValueError(f"it is damaged: tensor {tensor.name!r} has {length} bytes; expected {needed}")
 
 
 def _copy_weights(tensor: onnx.TensorProto, folder: Path, target: BinaryIO) -> tuple[int, int]:
@@ -82,6 +105,7 @@ def _copy_weights(tensor: onnx.TensorProto, folder: Path, target: BinaryIO) -> t
     length = int(entries.get("length", size - start))
     if min(start, length) < 0 or start + length > size:
         raise ValueError(f"{subject} is cut short: it has {size} bytes, too few for {length} from {start} on")
+    _check_length(tensor, length)
     if length >= _ALIGNMENT:
         target.write(bytes(-target.tell() % _ALIGNMENT))
     offset = target.tell()

@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 
 OLDEST_OPSET = 11
 
-_ELEMENT_TYPES = {
+_ELEMENT_TYPES: dict[str, int] = {
     "bool": onnx.TensorProto.BOOL,
     "int32": onnx.TensorProto.INT32,
     "int64": onnx.TensorProto.INT64,
@@ -82,7 +82,7 @@ class Value:
         return self.graph.op("Min", self, self.graph.value(bound, self.dtype))
 
     def is_finite(self) -> Value:
-        return (self - self).equals(0)
+        return self.apply("Abs") < np.inf
 
     def sum(self) -> Value:
         return self.apply("ReduceSum", keepdims=0)

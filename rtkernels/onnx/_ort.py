@@ -22,7 +22,7 @@ _USE_CONVERT = "turn the model into standard ONNX with `rtkernels convert IN.onn
 _ELEMENT_TYPES = {"float32": 1, "int32": 6, "int64": 7, "float16": 10, "float64": 11}
 
 _P = c_void_p
-_FUNCTIONS = {  # position in OrtApi, result, arguments
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # position in OrtApi, result, arguments
     "CreateStatus": (0, _P, c_int, c_char_p),
     "GetErrorMessage": (2, c_char_p, _P),
     "CreateCustomOpDomain": (26, _P, c_char_p, _P),
@@ -84,7 +84,7 @@ class _Api:
         entries = ctypes.cast(table, POINTER(_P))
         # PYFUNCTYPE keeps the GIL: these calls are too short to be worth losing it to another thread.
         self._functions = {
-            name: ctypes.PYFUNCTYPE(*types)(entries[position])  # type: ignore[arg-type]
+            name: ctypes.PYFUNCTYPE(*types)(entries[position])
             for name, (position, *types) in _FUNCTIONS.items()
         }
         self._for_inputs = [self._functions[name] for name in _FOR_INPUTS]
@@ -169,7 +169,7 @@ def _custom_op(api: _Api, node: CustomNode, signature: tuple[str, ...]) -> _OrtC
             **dict(zip(node.attributes, values, strict=True)),
         )
 
-    callbacks = {
+    callbacks: dict[str, Callable[..., Any]] = {
         "GetName": lambda _: ctypes.addressof(name),
         "GetInputType": lambda _, index: _ELEMENT_TYPES[input_dtypes[index]],
         "GetInputTypeCount": lambda _: len(input_dtypes),
@@ -182,7 +182,7 @@ def _custom_op(api: _Api, node: CustomNode, signature: tuple[str, ...]) -> _OrtC
     for field, kind, *_ in _OrtCustomOp._fields_:
         if issubclass(kind, ctypes._CFuncPtr):  # type: ignore[attr-defined]
             # To the other questions the answer is 0: on the CPU, required, in default memory.
-            setattr(op, field, kind(callbacks.get(field, lambda *_: 0)))
+            setattr(op, field, kind(callbacks.get(field, lambda *_: 0)))  # type: ignore[arg-type]
     return _immortal(op)
 
 

@@ -31,7 +31,7 @@ class _Axis(NamedTuple):
     start: Value
     first: Value
     step: Value
-    count: Value
+    samples: Value
 
 
 class _Bins(NamedTuple):
@@ -157,12 +157,12 @@ def _bins(features: list[Value], rois: Value, pooling: Pooling) -> _Bins:
     u, u_grid = _axis(width, pooling.width, 2, pooling.sampling_ratio, *u_shadow)
     v, v_grid = _axis(height, pooling.height, 1, pooling.sampling_ratio, *v_shadow)
 
-    u_count = u.count.cast("int64")
+    u_count = u.samples.cast("int64")
     readable = (sound & (areas.take(level) > 0)).cast("int64")
     per_box = _Bins(
         *(u.start, u.first, u.step, u_count.at_least(1)),
         *(v.start, v.first, v.step),
-        u_count * v.count.cast("int64") * readable,
+        u_count * v.samples.cast("int64") * readable,
         *(x, y, cos, sin, map_height, map_width),
         table_row.cast("int32"),
         (1 / (u_grid * v_grid)).where(sound, math.nan),

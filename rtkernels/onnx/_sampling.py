@@ -67,8 +67,11 @@ def in_pieces(count: Value, elements_each: Value, compute: Callable[[Value], Val
         return compute((offsets + length * number).at_most(last))
 
     if graph.form == "no-loop":
-        return graph.concat([piece(number) for number in range(_UNROLLED_PIECES)]).head(count)
-    return graph.loop_stack(pieces, piece).flatten(2).head(count)
+        padded = graph.concat([piece(number) for number in range(_UNROLLED_PIECES)])
+    else:
+        padded = graph.loop_stack(pieces, piece).flatten(2)
+    # Both axes, because onnxscript 0.5's optimiser crashes on a slice of one when the rank is unknown.
+    return padded.head(count, padded.size(1))
 
 
 def unpermute(rows: Value, order: Value) -> Value:

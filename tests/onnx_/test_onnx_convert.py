@@ -219,6 +219,26 @@ def test_a_damaged_file_is_named(source, refused, content):
     refused(str(source), "damaged")
 
 
+def test_random_damage_is_converted_or_named(source, target):
+    save_with_external_weights(source)
+    whole, rng, messages = source.read_bytes(), np.random.default_rng(0), []
+    for position in rng.integers(len(whole), size=100):
+        source.write_bytes(whole[:position] + rng.bytes(1) + whole[position + 1 :])
+        try:
+            rtkernels.onnx.convert(source, target)
+        except ValueError as error:
+            messages.append(str(error))
+    assert len(messages) > 50
+    assert all(str(source) in message for message in messages)
+
+
+def test_weights_of_the_wrong_length_are_named(source, refused):
+    gain = numpy_helper.from_array(np.ones(1000, "float32"), "gain")
+    gain.raw_data = gain.raw_data[:-4]
+    onnx.save(roi_case().model(initializers=[gain]), source)
+    refused("'gain' has 3996 bytes; expected 4000")
+
+
 def test_a_missing_file_is_named(source, refused):
     refused(str(source), "No such file")
 

@@ -144,6 +144,14 @@ def test_custom_nodes_run_natively_and_convert(tmp_path, dynamo, form):
     assert_dynamic(session(path), Forms())
 
 
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_fixed_sizes_in_float64(tmp_path, dynamo):
+    """With every size known, the exporters fold much of our graph into constants."""
+    model, inputs = Forms("uneven", "fused-boxes", "roi"), {k: x.double() for k, x in make_inputs().items()}
+    export(model, inputs, tmp_path / "model.onnx", {}, dynamo)
+    assert_same_results(session(tmp_path / "model.onnx"), model, inputs)
+
+
 class Layers(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -5,8 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import onnxscript
-from onnxscript import ir
+from onnxscript import evaluator, ir
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from rtkernels.onnx._form import current_form
@@ -40,7 +39,7 @@ def install() -> None:
 
 
 def _translate(name: str, arguments: tuple[Any, ...], calls: Iterator[int]) -> ir.Value:
-    recorder: Any = onnxscript.evaluator.default()
+    recorder: Any = evaluator.default()
     opset = recorder.opset.version
     graph = Graph(opset, f"{name.replace('::', '_')}_{next(calls)}", current_form.get())
     outside: dict[str, ir.Value] = {}

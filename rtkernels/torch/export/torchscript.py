@@ -32,7 +32,7 @@ def translate(name: str, context: Any, arguments: Sequence[Any]) -> Any:
         if node.kind() == "onnx::Constant" and not is_tensor:
             return node.s("value") if node.kindOf("value") == "s" else node.t("value").tolist()
         usual = _type_utils.JitScalarType.FLOAT if is_tensor else _type_utils.JitScalarType.INT64
-        element_type = _type_utils.JitScalarType.from_value(argument, usual).onnx_type()
+        element_type: Any = _type_utils.JitScalarType.from_value(argument, usual).onnx_type()
         key = f"input{len(values)}"
         values[key] = argument
         return graph.input(key, dtype_name(int(element_type)))
@@ -69,6 +69,7 @@ def _replay(context: Any, graph: onnx.GraphProto, values: dict[str, Any]) -> lis
 
 
 def _replay_loop(context: Any, body: onnx.GraphProto, inputs: list[Any], values: dict[str, Any]) -> Any:
+    inner: Any
     output, (inner,), _ = jit_utils.add_op_with_blocks(context, "Loop", *inputs, n_blocks=1)
     for info in body.input:
         values[info.name] = inner.block.addInputToBlock().setType(_tensor_type(info))
