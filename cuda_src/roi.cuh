@@ -44,17 +44,15 @@ template <class Visit> DEVICE void for_each_bin(const Lattice& lattice, const Po
   }
 }
 
-// Calls visit(tap, inside, lattice column, lattice row) for each pixel of each sample.
-template <class Visit> DEVICE void for_each_tap(const Lattice& lattice, const Bin& bin, Visit visit) {
-  const real across_x = lattice.across.step_x, across_y = lattice.across.step_y;
+// Calls visit(tap, inside, lattice column) for each pixel of each sample in the bin's lattice row j.
+template <class Visit> DEVICE void for_each_tap(const Lattice& lattice, const Bin& bin, int j, Visit visit) {
+  const real x = fma(real(j), lattice.down.step_x, lattice.x), y = fma(real(j), lattice.down.step_y, lattice.y);
+  const real step_x = lattice.across.step_x, step_y = lattice.across.step_y;
   const int width = lattice.width, height = lattice.height;
-  for (int j = bin.top; j < bin.bottom; ++j) {
-    const real x = fma(real(j), lattice.down.step_x, lattice.x), y = fma(real(j), lattice.down.step_y, lattice.y);
 #pragma unroll 1
-    for (int i = bin.left; i < bin.right; ++i)
-      Footprint::at(fma(real(i), across_x, x), fma(real(i), across_y, y), width, height)
-          .for_each_tap([&](Tap tap, bool inside) { visit(tap, inside, i, j); });
-  }
+  for (int i = bin.left; i < bin.right; ++i)
+    Footprint::at(fma(real(i), step_x, x), fma(real(i), step_y, y), width, height)
+        .for_each_tap([&](Tap tap, bool inside) { visit(tap, inside, i); });
 }
 
 // One span of the box's image, in the level that it was given.

@@ -19,8 +19,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) roi_backw
     const Sink sink(pick(sums, level), pick(row_scales, level), pick(fixed, level), headroom, first_row, 1, bin.span);
     const Outgoing gradient = bin.load<Outgoing>(grad_output);
     const real samples = real(bin.right - bin.left) * (bin.bottom - bin.top);
-    for_each_tap(lattice, bin, [&](Tap tap, bool inside, int, int) {
-      if (inside) sink.add(tap.pixel, weight * tap.weight, gradient, samples);
-    });
+    for (int j = bin.top; j < bin.bottom; ++j)
+      for_each_tap(lattice, bin, j, [&](Tap tap, bool inside, int) {
+        if (inside) sink.add(tap.pixel, weight * tap.weight, gradient, samples);
+      });
   });
 }

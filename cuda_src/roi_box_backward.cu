@@ -32,12 +32,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) roi_box_b
   for_each_bin(lattice, pooling, [&](const Bin& bin) {
     const Map map(level, lattice, bin.span);
     const Strip gradient = bin.load<Strip>(grad_output);
-    for_each_tap(lattice, bin, [&](Tap tap, bool inside, int i, int j) {
-      const real product = gradient.dot(map.load(tap.pixel, inside)), dot = inside ? product : 0;
-      const real by_x = tap.slope_x * dot, by_y = tap.slope_y * dot;
-      moments[0] += by_x, moments[1] += by_x * i, moments[2] += by_x * j;
-      moments[3] += by_y, moments[4] += by_y * i, moments[5] += by_y * j;
-    });
+    for (int j = bin.top; j < bin.bottom; ++j) {
+      real x = 0, x_i = 0, y = 0, y_i = 0;
+      for_each_tap(lattice, bin, j, [&](Tap tap, bool inside, int i) {
+        const real product = gradient.dot(map.load(tap.pixel, inside)), dot = inside ? product : 0;
+        x += tap.slope_x * dot, x_i += tap.slope_x * dot * i;
+        y += tap.slope_y * dot, y_i += tap.slope_y * dot * i;
+      });
+      moments[0] += x, moments[1] += x_i, moments[2] += x * j;
+      moments[3] += y, moments[4] += y_i, moments[5] += y * j;
+    }
   });
 
 #pragma unroll

@@ -15,9 +15,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) roi_forwa
   for_each_bin(lattice, pooling, [&](const Bin& bin) {
     const Map map(level, lattice, bin.span);
     Strip sum;
-    for_each_tap(lattice, bin, [&](Tap tap, bool inside, int, int) {
-      sum.add(weight * tap.weight, map.load(tap.pixel, inside));
-    });
+    for (int j = bin.top; j < bin.bottom; ++j) {
+      Strip row;  // summed apart, which keeps a bin of very many samples accurate
+      for_each_tap(lattice, bin, j, [&](Tap tap, bool inside, int) {
+        row.add(weight * tap.weight, map.load(tap.pixel, inside));
+      });
+      sum.add(1, row);
+    }
     if (!lattice.sound) sum.fill(not_a_number());
     bin.store(out, sum);
   });

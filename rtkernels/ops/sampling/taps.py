@@ -72,8 +72,7 @@ class Taps:
         """out = the sum of weight * pixel over these samples."""
         for first, run in rows.blocks(self.width, self.real):
             sums = [
-                Variable((out + first + offset).load(lanes) if accumulate else constant(0, self.real, lanes))
-                for offset, lanes in run
+                Variable(constant(0, self.real, lanes)) for _, lanes in run
             ]
             for sample in loop(start, stop):
                 # A sample is summed apart, so that the chains of successive samples overlap.
@@ -84,7 +83,9 @@ class Taps:
                         part.value = fma(values, weight, part.value)
                 for total, part in zip(sums, parts, strict=True):
                     total.value += part.value
-            for (offset, _), total in zip(run, sums, strict=True):
+            for (offset, lanes), total in zip(run, sums, strict=True):
+                if accumulate:  # only now, so that a long sum is made of short ones and stays accurate
+                    total.value += (out + first + offset).load(lanes)
                 out[first + offset] = total.value
 
     def scatter(

@@ -1,0 +1,175 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+from oracle import (
+    LEVELS,
+    assert_close,
+    assert_identical,
+    assert_matches_reference,
+    attend,
+    attend_fused,
+    attention_inputs,
+    fused_inputs,
+    with_gradients,
+)
+
+import rtkernels
+from rtkernels.runtime import emulator
+
+
+@pytest.mark.parametrize(("channels", "points"), [(32, 4), (1, 1), (16, 1), (71, 3), (320, 9)])
+def test_any_head_size(device, channels, points):
+    assert_matches_reference(attend, attention_inputs(device, channels=channels, points=points))
+
+
+@pytest.mark.parametrize(("images", "queries", "heads"), [(1, 1, 1), (67, 2, 1), (3, 130, 3)])
+def test_any_batch_and_query_count(device, images, queries, heads):
+    assert_matches_reference(attend, attention_inputs(device, images, queries, heads))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_many_queries_read_a_packed_copy(device, dtype):
+    levels = [(12, 11), (5, 4)]
+    value, *samples = attention_inputs(device, images=1, queries=160, heads=3, levels=levels)
+    assert_matches_reference(partial(attend, levels=levels), [value.to(dtype), *samples])
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        (torch.float64,) * 3,
+        (torch.float16,) * 3,
+        (torch.bfloat16, torch.float32, torch.float32),
+        (torch.float16, torch.float64, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_dtypes(device, dtypes):
+    assert_matches_reference(
+        attend, [x.to(dtype) for x, dtype in zip(attention_inputs(device), dtypes, strict=True)]
+    )
+
+
+@pytest.mark.parametrize("method", ["bilinear", "discrete"])
+def test_points_per_level(device, method):
+    value, locations, weights = attention_inputs(device, points=3, levels=[*LEVELS, (2, 2)])
+    function = partial(attend, levels=[*LEVELS, (2, 2)], points_per_level=[2, 0, 7], method=method)
+    found = assert_matches_reference(function, [value, locations.flatten(3, 4), weights.flatten(3)])
+    assert found[2].any() == (method == "bilinear")
+
+
+def test_discrete_picks_the_stated_pixel(device):
+    value = torch.arange(12.0, device=device).view(1, 12, 1, 1)
+    places = [
+        (0.0, 0.0),
+        (0.124, 0.0),
+        (0.125, 0.0),
+        (0.5, 0.5),
+        (-3, 9),
+        (3e38, -3e38),
+        (math.nan, 0.5),
+        (0.5, math.inf),
+    ]
+    locations = torch.tensor(places, device=device).view(1, -1, 1, 1, 1, 2)
+    found = attend(value + 1, locations, torch.ones_like(locations[..., 0]), [(3, 4)], method="discrete")
+    assert found.flatten().tolist() == [1, 1, 2, 11, 9, 4, 0, 0]
+
+
+@pytest.mark.parametrize(("reference", "channels", "points"), [(2, 32, 4), (4, 32, 4), (4, 6, 3)])
+def test_fused(device, reference, channels, points):
+    assert_matches_reference(attend_fused, fused_inputs(device, reference, channels=channels, points=points))
+
+
+def test_fused_with_half_offsets_keeps_float32_positions(device):
+    value, points, offsets, logits = fused_inputs(device)
+    assert_matches_reference(attend_fused, [value.bfloat16(), points, offsets.bfloat16(), logits.bfloat16()])
+
+
+def test_fused_softmax_takes_extreme_logits(device):
+    inputs = fused_inputs(device)
+    inputs[3][:, 0] += 3000
+    inputs[3][:, 1] -= 3000
+    inputs[3][:, 2] *= 40
+    inputs[3][..., 3] = -math.inf
+    assert_matches_reference(attend_fused, inputs)
+
+
+@pytest.mark.parametrize("wanted", range(4))
+def test_one_gradient_alone(device, wanted):
+    inputs = fused_inputs(device)
+    alone = with_gradients(
+        lambda x: attend_fused(*inputs[:wanted], x, *inputs[wanted + 1 :]), [inputs[wanted]]
+    )
+    assert_close(alone[1:], [with_gradients(attend_fused, inputs)[1 + wanted]])
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_shapes_as_a_tensor(device, dtype):
+    inputs = attention_inputs(device)
+    shapes = torch.tensor(LEVELS, dtype=dtype, device=device).T.contiguous().T
+    assert_identical([attend(*inputs, shapes), attend(*inputs, shapes.cpu())], [attend(*inputs)] * 2)
+
+
+@pytest.mark.parametrize("levels", [[(1, 1), (1, 6)], [(0, 5), (6, 1)]])
+def test_degenerate_levels(device, levels):
+    assert_matches_reference(partial(attend, levels=levels), attention_inputs(device, levels=levels))
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf, 3e38, -1e20])
+def test_a_wild_location_is_outside(device, bad):
+    inputs = attention_inputs(device)
+    inputs[1][:, :, :, 0, 1, 0] = inputs[1][:, :, :, 1, 2, 1] = bad
+    found = assert_matches_reference(attend, inputs)
+    assert not found[2][:, :, :, 0, 1].any() and not found[3][:, :, :, 1, 2].any()
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_bad_pixel_reaches_only_its_neighbours(device, bad):
+    value, locations, weights = attention_inputs(device, queries=60)
+    clean = with_gradients(attend, [value, locations, weights])
+    value[:, 0] = value[:, -1] = bad  # where a masked or clamped read would land
+    spoiled = with_gradients(attend, [value, locations, weights])
+    first, last = (locations[..., i, :, :] * locations.new_tensor(LEVELS[i][::-1]) - 0.5 for i in (0, 1))
+    near = torch.stack([first.abs().amax(-1) < 1, (last - last.new_tensor([2, 3])).abs().amax(-1) < 1], 3)
+    assert torch.equal(~spoiled[3].isfinite(), near)
+    touched = near.flatten(3).any(3).repeat_interleave(32, 2)
+    assert 0 < touched.sum() < touched.numel()
+    assert torch.equal(~spoiled[0].isfinite(), touched) and torch.equal(
+        spoiled[0][~touched], clean[0][~touched]
+    )
+
+
+@pytest.mark.parametrize("backend", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(7, 9), (4, 4)],
+        [(7, 9), (1, 1)],
+        [(-7, -9), (4, 3)],
+        [(2**32, 2**32), (5, 15)],
+        [(2**32 + 7, 9), (4, 3)],
+    ],
+)
+def test_nonsense_shapes_on_the_device_give_nan_and_stay_in_bounds(device, shapes):
+    function = partial(attend, levels=torch.tensor(shapes, device=device))
+    output, *gradients = with_gradients(function, attention_inputs(device))
+    assert output.isnan().all() and not any(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize("architecture", [75, 120])
+def test_both_kinds_of_atomics(architecture):
+    with rtkernels.backend("emulator"), emulator.settings(architecture=architecture):
+        assert_matches_reference(attend, attention_inputs())
+
+
+def test_gradcheck(device):
+    for function, inputs in (
+        (attend, attention_inputs(device, queries=2)),
+        (attend_fused, fused_inputs(device, 4, queries=2)),
+    ):
+        inputs = [x.double().requires_grad_() for x in inputs]
+        assert torch.autograd.gradcheck(
+            function, inputs, fast_mode=True, nondet_tol=1e-12 * (device == "cuda")
+        )
