@@ -227,6 +227,9 @@ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z 
 inline size_t __cvta_generic_to_global(const void* at) { return size_t(at); }
 inline void* __cvta_global_to_generic(size_t at) { return reinterpret_cast<void*>(at); }
 template <class T> INLINED T __ldg(const T* at) { return *at; }
+template <class T> INLINED T __ldcs(const T* at) { return *at; }
+template <class T> INLINED void __stcs(T* at, typename Same<T>::type x) { *at = x; }
+template <class T> INLINED void __stcg(T* at, typename Same<T>::type x) { *at = x; }
 // Reads past L1, which is how a kernel looks at a word that others update atomically.
 template <class T> INLINED T __ldcg(const T* at) { return emulator_atomic_access(at, sizeof(T), false), peek(at); }
 
