@@ -4,4 +4,4 @@ Each is a module with `contests(device) -> dict[str, Callable[[], Contest]]`: ro
 build each row's inputs and contenders. It leaves out the peers, or rows, that cannot run here.
 """
 
-SUITES = ("attention", "roi", "boxes", "forms", "startup", "onnx", "models")
+SUITES = ("attention", "roi", "boxes", "forms", "filters", "startup", "onnx", "models")

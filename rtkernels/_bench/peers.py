@@ -35,7 +35,12 @@ def compiled_mmcv() -> Any:
 
 
 def grid_sample_attention(
-    value: Tensor, levels: Any, locations: Tensor, weights: Tensor, points_per_level: Any = None
+    value: Tensor,
+    levels: Any,
+    locations: Tensor,
+    weights: Tensor,
+    points_per_level: Any = None,
+    mode: str = "bilinear",
 ) -> Tensor:
     """The form that libraries fall back to when their extension is not built."""
     images, _, heads, channels = value.shape
@@ -43,7 +48,7 @@ def grid_sample_attention(
     grids = (2 * locations.flatten(3, -2) - 1).transpose(1, 2).flatten(0, 1).to(value.dtype).split(points, 2)
     maps = value.permute(0, 2, 3, 1).flatten(0, 1).split([h * w for h, w in levels], 2)
     samples = [
-        torch.nn.functional.grid_sample(level.unflatten(2, size), grid, align_corners=False)
+        torch.nn.functional.grid_sample(level.unflatten(2, size), grid, mode, align_corners=False)
         for level, size, grid in zip(maps, levels, grids, strict=True)
     ]
     sums = (torch.cat(samples, 3) * weights.flatten(3).transpose(1, 2).flatten(0, 1)[:, None]).sum(3)

@@ -103,7 +103,7 @@ def _results(call: Call, function: Callable[..., Any] | None) -> list[Tensor]:
     gradients: Iterable[Tensor] = map(torch.zeros_like, leaves)
     if leaves and ends:
         random = torch.Generator().manual_seed(1)
-        # Sixteenths are the same number in every dtype.
+        # Multiples of 1/16 are the same number in every dtype.
         incoming = [(torch.randint(-15, 17, x.shape, generator=random) - 0.5).to(x) / 8 for x in ends]
         gradients = torch.autograd.grad(ends, leaves, incoming, materialize_grads=True)
     return [x.detach().cpu() for x in (*outputs, *gradients)]
@@ -137,13 +137,13 @@ def _wrong(found: Tensor, expected: Tensor, slack: float) -> Tensor:
     return ~torch.isclose(found.double(), expected.double(), limits.eps, slack, equal_nan=True)
 
 
-def _on_a_kink(call: Call, reference: Callable[..., Any] | None, index: int, slack: float) -> Tensor:
-    """Where a result jumps if samples move by float32's rounding, as slopes do at a pixel's centre."""
+def _within_a_kink(call: Call, reference: Any, index: int, found: Tensor, slack: float) -> Tensor:
+    """Slopes jump at a pixel's centre, and float32's rounding may put a sample on either side of it."""
     before, after = (
         _expected(call.map(Tensor.double).map(lambda x, by=by: x + by, (2,)), reference)[index]  # type: ignore[misc]
         for by in (-3e-7, 3e-7)
     )
-    return (before - after).abs() > slack
+    return (found >= before.minimum(after) - slack) & (found <= before.maximum(after) + slack)
 
 
 def _explain(name: str, found: Tensor, expected: Tensor, wrong: Tensor) -> tuple[str, str]:
@@ -184,7 +184,7 @@ class Verifier:
         except Exception as error:
             kind = "overrun" if isinstance(error, IndexError) else "error"
             return Failure(kind, f"{type(error).__name__}: {error}", self.backend, case)
-        problem = self._changed_input(call, original) or self._difference(original, found, expected)
+        problem = self._changed_input(call, original) or self._difference(case, found, expected)
         return Failure(*problem, self.backend, case) if problem else None
 
     @staticmethod
@@ -195,11 +195,14 @@ class Verifier:
                     return "changed input", f"argument {position} was written to"
         return None
 
-    def _difference(self, call: Call, found: list[Tensor], expected: list[Tensor]) -> tuple[str, str] | None:
+    def _difference(self, case: Case, found: list[Tensor], expected: list[Tensor]) -> tuple[str, str] | None:
         if len(found) != len(expected):
             return "wrong value", "the number of outputs differs from the reference's"
         precise = all(x.dtype == torch.float64 for x in found if x.is_floating_point())
-        tolerance = self.tolerance or (_FLOAT64_TOLERANCE if precise else _FLOAT32_TOLERANCE)
+        call = case.call()
+        tolerance = (
+            self.tolerance or case.tolerance or (_FLOAT64_TOLERANCE if precise else _FLOAT32_TOLERANCE)
+        )
         names = _names(call, self.function, len(found))
         for index, (name, ours, theirs) in enumerate(zip(names, found, expected, strict=True)):
             if ours.shape != theirs.shape:
@@ -207,7 +210,7 @@ class Verifier:
             slack = tolerance * max(_largest(theirs), _largest(expected[0]))
             wrong = _wrong(ours, theirs, slack)
             if index > 1 and call.function.startswith("ms_deform_attn") and not precise and wrong.any():
-                wrong &= ~_on_a_kink(call, self.reference, index, slack) | ours.isnan()
+                wrong &= ~_within_a_kink(call, self.reference, index, ours, slack)
             if wrong.any():
                 return _explain(name, ours, theirs, wrong)
         return None

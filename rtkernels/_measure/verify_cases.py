@@ -24,6 +24,7 @@ class Case:
     deterministic: bool = False
     architecture: int = 90  # these two are the emulator's
     order: int = 0
+    tolerance: float | None = None
     quick: bool = False  # one of the few that `rtkernels check` runs by default
 
     def call(self) -> Call:
@@ -57,7 +58,7 @@ class Case:
     def _fewer(self, *names: str) -> Iterator[Self]:
         for name in names:
             count = getattr(self, name)
-            for less in sorted({1, count // 2, count - 1}):
+            for less in sorted({1, *(count - (count >> shift) for shift in range(1, count.bit_length()))}):
                 if 0 < less < count:
                     changes: dict[str, Any] = {name: less}
                     yield replace(self, **changes)
@@ -120,8 +121,8 @@ class Attention(Case):
     def describe(self) -> str:
         form = "" if self.form == "plain" else f", {self.form}"
         return (
-            f"B={self.images} Q={self.queries} H={self.heads} D={self.channels}, levels {_sides(self.levels)}, "
-            f"points {list(self.points)}, {self._dtype_name}{form}"
+            f"B={self.images} Q={self.queries} H={self.heads} D={self.channels}, "
+            f"levels {_sides(self.levels)}, points {list(self.points)}, {self._dtype_name}{form}"
         )
 
     def smaller(self) -> Iterator[Self]:
@@ -175,8 +176,9 @@ class RoIAlign(Case):
     def describe(self) -> str:
         return (
             f"B={self.images} K={self.boxes} C={self.channels}, maps {_sides(self.levels)}, "
-            f"output {self.height}×{self.width}, sampling_ratio={self.sampling_ratio}, aligned={self.aligned}, "
-            f"clockwise={self.clockwise}, {self._dtype_name}, {'channels-last' if self.channels_last else 'NCHW'}"
+            f"output {self.height}×{self.width}, sampling_ratio={self.sampling_ratio}, "
+            f"aligned={self.aligned}, clockwise={self.clockwise}, {self._dtype_name}, "
+            f"{'channels-last' if self.channels_last else 'NCHW'}"
         )
 
     def smaller(self) -> Iterator[Self]:
@@ -184,7 +186,57 @@ class RoIAlign(Case):
         yield from (replace(self, levels=levels) for levels in _halved(self.levels))
 
 
-def attention_around(base: Attention) -> list[Attention]:
+def _boxes(count: int, case: Case, seed: int) -> Tensor:
+    """Crowded enough that many overlap. At the borders: none of a few has an area, and one is not finite."""
+    unit = torch.rand(count, 5, generator=torch.Generator().manual_seed(seed))
+    field = 4 * math.sqrt(count)
+    boxes = unit * torch.tensor([field, field, 12, 8, 8]) + torch.tensor([0, 0, 6, 4, -4])
+    if case.placement != "inside":
+        boxes[1::7, 2], boxes[3::7, 3], boxes[5::7, 0] = 0, -1, math.nan
+    return boxes.to(case.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overlap(Case):
+    rows: int = 5
+    columns: int = 3
+    mode: str = "iou"
+    aligned: bool = False
+    clockwise: bool = True
+
+    def call(self) -> Call:
+        boxes = _boxes(self.rows, self, 0), _boxes(self.rows if self.aligned else self.columns, self, 1)
+        args = *boxes, self.mode, self.aligned, self.clockwise
+        return Call("box_iou_rotated", args, {}, (0, 1) if self.aligned else ())
+
+    def describe(self) -> str:
+        pairs = f"{self.rows} aligned pairs" if self.aligned else f"{self.rows} × {self.columns} boxes"
+        return f"{pairs}, {self.mode}, clockwise={self.clockwise}, {self._dtype_name}"
+
+    def smaller(self) -> Iterator[Self]:
+        return self._fewer("rows", "columns")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suppression(Case):
+    boxes: int = 9
+    labels: int = 0
+    clockwise: bool = True
+
+    def call(self) -> Call:
+        random = torch.Generator().manual_seed(2)
+        scores = torch.randint(50, (self.boxes,), generator=random).to(self.dtype) / 64  # some are equal
+        labels = torch.randint(self.labels, (self.boxes,), generator=random) if self.labels else None
+        return Call("nms_rotated", (_boxes(self.boxes, self, 0), scores, 0.2, labels, self.clockwise))
+
+    def describe(self) -> str:
+        return f"{self.boxes} boxes, {self.labels} labels, clockwise={self.clockwise}, {self._dtype_name}"
+
+    def smaller(self) -> Iterator[Self]:
+        return self._fewer("boxes")
+
+
+def _attention_around(base: Attention) -> list[Attention]:
     """Cases that all run the same compiled kernels as `base`."""
     odd = tuple((5 + 2 * level, 7 if level % 2 else 3) for level in range(len(base.levels)))
     many = replace(base, images=2, queries=67, heads=3, levels=odd, placement="borders")
@@ -200,7 +252,7 @@ def attention_around(base: Attention) -> list[Attention]:
     ]
 
 
-def roi_align_around(base: RoIAlign) -> list[RoIAlign]:
+def _roi_align_around(base: RoIAlign) -> list[RoIAlign]:
     """Cases that all run the same compiled kernels as `base`."""
     many = replace(base, images=2, boxes=5, height=7, width=5, placement="borders")
     return [
@@ -217,7 +269,7 @@ def roi_align_around(base: RoIAlign) -> list[RoIAlign]:
 def _attention_cases() -> list[Case]:
     wide = Attention(queries=9, placement="borders")
     return [
-        *attention_around(Attention(quick=True)),
+        *_attention_around(Attention(quick=True)),
         replace(wide, topic="odd sizes", channels=5, levels=((4, 2), (1, 1), (2, 8)), points=(3, 1, 2)),
         replace(wide, topic="odd sizes", channels=268, queries=2, misaligned=True),
         replace(wide, topic="other dtypes", dtype=torch.float16, form="fused boxes", quick=True),
@@ -232,7 +284,7 @@ def _roi_align_cases() -> list[Case]:
     wide = RoIAlign(boxes=7, placement="borders")
     pyramid = (16, 20), (8, 10), (4, 5)
     return [
-        *roi_align_around(RoIAlign(quick=True)),
+        *_roi_align_around(RoIAlign(quick=True)),
         replace(wide, topic="odd sizes", channels=5, channels_last=False, architecture=75),
         replace(wide, topic="odd sizes", channels=140, boxes=2, misaligned=True),
         replace(wide, topic="other dtypes", dtype=torch.float16, levels=pyramid, quick=True),
@@ -243,4 +295,50 @@ def _roi_align_cases() -> list[Case]:
 
 
 # By family of operators, simplest first.
-CASES: dict[str, list[Case]] = {"attention": _attention_cases(), "roi_align": _roi_align_cases()}
+CASES: dict[str, list[Case]] = {
+    "attention": _attention_cases(),
+    "roi_align": _roi_align_cases(),
+    "iou": [
+        Overlap(quick=True),
+        Overlap(aligned=True, rows=40, quick=True),
+        Overlap(topic="borders", rows=15, columns=9, placement="borders", quick=True),
+        Overlap(topic="borders", rows=15, aligned=True, placement="borders", mode="iof", quick=True),
+        Overlap(topic="empty inputs", rows=0, quick=True),
+        Overlap(topic="odd sizes", rows=67, columns=131, mode="iof", clockwise=False, quick=True),
+        Overlap(topic="thread order", rows=67, columns=35, order=7, quick=True),
+        Overlap(topic="other dtypes", dtype=torch.float16),
+        Overlap(topic="other dtypes", dtype=torch.float64, aligned=True, rows=40),
+    ],
+    "nms": [
+        Suppression(quick=True),
+        Suppression(topic="borders", boxes=30, placement="borders", quick=True),
+        Suppression(topic="empty inputs", boxes=0, quick=True),
+        Suppression(topic="odd sizes", boxes=301, labels=3, clockwise=False, quick=True),
+        Suppression(topic="thread order", boxes=131, order=7, quick=True),
+        Suppression(topic="other dtypes", boxes=70, dtype=torch.float16),
+    ],
+}
+
+
+def like(call: Call) -> list[Case]:
+    """Small cases with the dtype, channels, levels and points of this call, on which kernels specialise."""
+    first = call.args[0]
+    if call.function.startswith("ms_deform_attn"):
+        count, form = len(call.args[1]), call.kwargs.get("method", "plain").replace("bilinear", "plain")
+        if call.function.endswith("fused"):
+            form = "fused points" if call.args[2].shape[3] == 2 else "fused boxes"
+        points = tuple(call.kwargs.get("points_per_level") or [call.args[-2].shape[4]] * count)
+        levels = tuple((2, 4) if level % 2 else (4, 8) for level in range(count))
+        base = Attention(dtype=first.dtype, channels=first.shape[3], levels=levels, points=points, form=form)
+        return [*_attention_around(base)]
+    if call.function.endswith("roi_align_rotated"):
+        maps = first if isinstance(first, (list, tuple)) else [first]
+        levels = tuple((max(1, 16 >> level), max(1, 20 >> level)) for level in range(len(maps)))
+        dtype, channels, channels_last = maps[0].dtype, maps[0].shape[1], maps[0].stride(1) == 1
+        return [
+            *_roi_align_around(
+                RoIAlign(dtype=dtype, channels=channels, levels=levels, channels_last=channels_last)
+            )
+        ]
+    cases = CASES["nms" if call.function == "nms_rotated" else "iou"]
+    return [replace(case, dtype=first.dtype) for case in cases if case.quick]

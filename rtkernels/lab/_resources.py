@@ -1,0 +1,75 @@
+"""Compiles kernels ahead of their launch: to report errors at once, and to show what they use."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from functools import cache
+from weakref import WeakKeyDictionary
+
+import torch
+
+from rtkernels.lab._display import Table, Tabular
+from rtkernels.lab._sources import explained
+from rtkernels.runtime import cuda, emulator, nvrtc
+from rtkernels.runtime.launch import CompileError, Kernel
+
+_reports: WeakKeyDictionary[Kernel, dict[int, nvrtc.Report]] = WeakKeyDictionary()
+
+
+@cache
+def has_nvrtc() -> bool:
+    try:
+        cuda.load_cupy().cuda.nvrtc.getVersion()
+    except Exception:
+        return False
+    return True
+
+
+def _architecture_number(architecture: int | str | None) -> int:
+    if architecture is None:
+        major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
+        return 10 * major + minor
+    number = re.fullmatch(r"(?:sm_)?(\d+)", str(architecture))
+    known = cuda.load_cupy().cuda.nvrtc.getSupportedArchs()
+    if not number or int(number[1]) not in known:
+        raise ValueError(f"architecture is {architecture!r}; this NVRTC has {', '.join(map(str, known))}")
+    return int(number[1])
+
+
+class Resources(Tabular, dict[str, nvrtc.Report]):
+    """By kernel name: its `registers`, `shared_bytes`, `spill_bytes`, `stack_bytes` and `ptx`."""
+
+    def __init__(
+        self, kernels: Iterable[Kernel], architecture: int | str | None, edited: Mapping[str, str]
+    ) -> None:
+        self.architecture = number = _architecture_number(architecture)
+        for kernel in kernels:
+            reports = _reports.setdefault(kernel, {})
+            try:
+                if number not in reports:
+                    reports[number] = nvrtc.compile_for(kernel, number)
+            except CompileError as error:
+                raise explained(error, edited) from None
+            self[kernel.entry] = reports[number]
+
+    def _table(self) -> Table:
+        rows = [
+            [name, *map(str, (used.registers, used.shared_bytes, used.spill_bytes, used.stack_bytes))]
+            for name, used in self.items()
+        ]
+        headings = "kernel", "registers", "shared bytes", "spilled bytes", "stack bytes"
+        return Table(f"Compiled for sm_{self.architecture}", headings, rows)
+
+
+def compile_now(kernels: Iterable[Kernel], edited: Mapping[str, str]) -> None:
+    """With NVRTC if it is installed, else for the emulator. With neither, the launch will say so."""
+    if has_nvrtc():
+        Resources(kernels, None, edited)
+    elif shutil.which("g++"):
+        try:
+            for kernel in kernels:
+                emulator.build.kernel_library(kernel, emulator.Settings.architecture)
+        except CompileError as error:
+            raise explained(error, edited) from None

@@ -1,0 +1,80 @@
+"""CUDA source as text to edit, and errors that quote the line at fault."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import partial
+
+from rtkernels.lab._display import preformatted
+from rtkernels.runtime import source as files
+from rtkernels.runtime.launch import CompileError
+
+_MOST_ERRORS = 3
+# NVRTC writes `file(line): error: ...`, and g++ `file:line:column: error: ...`.
+_ERROR = re.compile(r"^([^\s:(]+)[:(](\d+)(?:\)|:\d+): (?:\w+ )?error[^:]*: (.*)", re.MULTILINE)
+_PLACE = re.compile(r"(?P<file>[\w.]+\.cuh?)[:(](?P<line>\d+)|line (?P<at>\d+) of \"?(?P<of>[\w.]+\.cuh?)")
+
+
+class Source(str):
+    """The text of one of the built-in kernels' files."""
+
+    file: str
+
+    def edit(self, old: str, new: str) -> Source:
+        """A copy with `old` replaced. Unlike `replace`, it insists on exactly one occurrence."""
+        if self.count(old) != 1:
+            raise ValueError(f"{old!r} occurs {self.count(old)} times in {self.file}; expected once")
+        return _named(self.replace(old, new), self.file)
+
+    def _repr_html_(self) -> str:
+        return preformatted("\n".join(f"{n:3}  {line}" for n, line in enumerate(self.splitlines(), 1)))
+
+
+def _named(text: str, file: str) -> Source:
+    named = Source(text)
+    named.file = file
+    return named
+
+
+def source(file: str) -> Source:
+    """A built-in kernel's CUDA source, such as "attention_forward.cu", or a header that it includes."""
+    known = sorted(path.name for path in files.CUDA_SRC.iterdir())
+    for name in (file, f"{file}.cu"):
+        if name in known:
+            return _named(files.read(name), name)
+    raise ValueError(f"there is no source {file!r}; expected one of {', '.join(known)}")
+
+
+def _quoted(file: str, line: int, edited: Mapping[str, str]) -> str:
+    known = file in edited or (files.CUDA_SRC / file).is_file()
+    lines = (edited[file] if file in edited else files.read(file)).split("\n") if known else []
+    return f"\n{line:>6} | {lines[line - 1].strip()}" if 0 < line <= len(lines) else ""
+
+
+def _places(text: str) -> list[tuple[str, int]]:
+    return [(m["file"] or m["of"], int(m["line"] or m["at"])) for m in _PLACE.finditer(text)]
+
+
+def _compile_message(log: str, edited: Mapping[str, str]) -> str:
+    errors = [(m[1], int(m[2]), m[3]) for m in _ERROR.finditer(log)]
+    parts = [f"{file}, line {n}: {what}{_quoted(file, n, edited)}" for file, n, what in errors[:_MOST_ERRORS]]
+    if errors and errors[0][0] not in edited:  # inside a template, perhaps, that the user's line instantiates
+        for file, n in [place for place in _places(log) if place[0] in edited][:1]:
+            parts.insert(1, f"reached from {file}, line {n}:{_quoted(file, n, edited)}")
+    if len(errors) > _MOST_ERRORS:
+        parts.append(f"and {len(errors) - _MOST_ERRORS} more errors")
+    return "\n".join(parts) or log
+
+
+def explained(error: RuntimeError, edited: Mapping[str, str]) -> RuntimeError:
+    """A `CompileError` or `KernelFault` again, quoting the user's line. `edited` are the user's files."""
+    message = str(error)
+    if isinstance(error, CompileError):
+        message = _compile_message(message, edited)
+    elif places := _places(message):
+        message += _quoted(*min(places, key=lambda place: place[0] not in edited), edited)
+    again = type(error)(message)
+    # IPython shows this in place of a traceback through our own frames.
+    vars(again)["_render_traceback_"] = partial(list, [f"{type(error).__name__}: {message}"])
+    return again

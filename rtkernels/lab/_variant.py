@@ -1,0 +1,169 @@
+"""A built-in operator with other CUDA source, macros, launch shape or CPU functions."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any
+
+import rtkernels
+from rtkernels.lab import _cpu_functions
+from rtkernels.lab._operators import FAMILY_OF, Family, built_in_name
+from rtkernels.lab._resources import compile_now
+from rtkernels.lab._scope import Scope
+from rtkernels.lab._sources import Source, explained
+from rtkernels.ops.tuning import LAUNCH, launch_table
+from rtkernels.runtime import route
+from rtkernels.runtime.emulator import KernelFault
+from rtkernels.runtime.host import Host
+from rtkernels.runtime.launch import CompileError
+from rtkernels.runtime.source import CUDA_SRC, assemble
+
+
+@cache
+def _built_in_pass(package: str, backend: str, name: str) -> Callable[..., Any]:
+    file = "cpu" if backend == "cpu" else "cuda"
+    return getattr(importlib.import_module(f"rtkernels.ops.{package}.{file}"), name)
+
+
+def _with(host: Host, backend: str, changes: route.Variant) -> Host:
+    other = object.__new__(type(host))
+    for slot in Host.__slots__:
+        setattr(other, slot, getattr(host, slot))
+    other.backend, other.variant = backend, changes
+    return other
+
+
+def _kernel_files(family: Family) -> list[str]:
+    return sorted(path.name for path in CUDA_SRC.glob(family.files))
+
+
+def _by_file(source: Any, family: Family) -> dict[str, str]:
+    if isinstance(source, Mapping):
+        if not all(isinstance(text, str) for text in source.values()):
+            raise TypeError("source maps file names to something that is not text")
+        return {file: str(text) for file, text in source.items()}
+    if isinstance(source, (list, tuple)):
+        return {file: text for item in source for file, text in _by_file(item, family).items()}
+    if isinstance(source, Source):
+        return {source.file: str(source)}
+    if not isinstance(source, str):
+        raise TypeError(
+            f"source is a {type(source).__name__}; expected text, or a dict from file name to text"
+        )
+    kernels = [file.removesuffix(".cu") for file in _kernel_files(family)]
+    found = {f"{name}.cu": source for name in kernels if re.search(rf"\b{name}\s*\(", source)}
+    if not found:
+        raise ValueError(f"source defines none of {', '.join(kernels)}; pass a header as {{file name: text}}")
+    return found
+
+
+def _refuse_what_has_no_effect(family: Family, changes: route.Variant) -> None:
+    text = "".join(assemble(file, {}, changes.sources) for file in _kernel_files(family))
+    files = sorted(set(re.findall(r'^#line 1 "(.+)"', text, re.MULTILINE)))
+    for file in changes.sources:
+        if file not in files:
+            raise ValueError(f"{family.functions[0]} does not use {file}; its files are {', '.join(files)}")
+    for macro in changes.macros:
+        if not re.search(rf"\b{re.escape(macro)}\b", text):
+            raise ValueError(f"the source of {family.functions[0]} never mentions the macro {macro!r}")
+    names = [name for name in LAUNCH if name.startswith(family.launch_prefixes)]
+    for name in changes.tuning:
+        if name not in names:
+            raise ValueError(f"unknown launch parameter {name!r}; expected one of {', '.join(names)}")
+    launch_table(changes)
+
+
+class Variant(Scope):
+    """A built-in operator, changed. Call it as you would the operator, or put a model in `with variant:`.
+
+    On CPU arrays a variant runs its CPU functions if it has any, and else its CUDA changes in the emulator.
+
+    Args:
+        operator: a public function, such as `rtkernels.ms_deform_attn`.
+        source: edited text from `lab.source`, a list of such, or a dict from file name to text.
+        macros: definitions to add or override.
+        launch: launch parameters to override; `variant.launch` lists them.
+        forward, backward: Numba functions that take the place of the CPU kernels. See docs/lab.md.
+        name: what tables call it.
+    """
+
+    def __init__(
+        self,
+        operator: Callable[..., Any] | str,
+        source: str | list[str] | Mapping[str, str] | None = None,
+        *,
+        macros: Mapping[str, object] | None = None,
+        launch: Mapping[str, int] | None = None,
+        forward: Callable[..., Any] | None = None,
+        backward: Callable[..., Any] | None = None,
+        name: str | None = None,
+    ) -> None:
+        function = built_in_name(operator)
+        if function is None:
+            raise TypeError(f"operator is {operator!r}; expected one of rtkernels' {', '.join(FAMILY_OF)}")
+        family = FAMILY_OF[function]
+        sources = {} if source is None else _by_file(source, family)
+        self._operator, self._forward, self._backward = function, forward, backward
+        self._changes = route.Variant(sources, dict(macros or {}), dict(launch or {}))
+        _refuse_what_has_no_effect(family, self._changes)
+        self._changes_cuda = bool(sources or macros or launch)
+        self._cpu_passes = _cpu_functions.passes(family, forward, backward)
+        passes = {key: partial(self._run_pass, family, key) for key in family.passes}
+        super().__init__(name or self._summary(), (family,), passes, edited=sources)
+        self.__signature__ = inspect.signature(getattr(rtkernels, function))
+        if sources or macros:
+            self._compile_changed_kernels()
+
+    def _summary(self) -> str:
+        settings = {**self._changes.macros, **self._changes.tuning}
+        functions = [getattr(f, "__name__", "function") for f in (self._forward, self._backward) if f]
+        parts = [f"edited {file}" for file in self._changes.sources]
+        parts += [f"{name}={value}" for name, value in settings.items()]
+        return ", ".join(parts + functions) or "unchanged"
+
+    def _compile_changed_kernels(self) -> None:
+        """So that an error shows in the cell that made it. For a header or a macro, one kernel will do."""
+        kernels, sources = self._kernels(), self._changes.sources
+        edited = [kernel for kernel in kernels if f"{kernel.entry}.cu" in sources]
+        including = [kernel for kernel in kernels if any(f'"{file}"' in kernel.text for file in sources)]
+        compile_now(edited or including[:1] or kernels[:1], sources)
+
+    def _run_pass(self, family: Family, key: str, host: Host, *arguments: Any) -> Any:
+        backend = host.backend
+        if backend == "cpu" and self._changes_cuda and not self._cpu_passes:
+            backend = "emulator"
+        # Only this operator's passes see the changes, so another's kernels never get its macros.
+        host, run = (
+            _with(host, backend, self._changes),
+            _built_in_pass(family.package, backend, family.passes[key]),
+        )
+        if backend == "cpu" and key in self._cpu_passes:
+            return self._cpu_passes[key](run, host, *arguments)
+        try:
+            return run(host, *arguments)
+        except (CompileError, KernelFault) as error:
+            raise explained(error, self._edited) from None
+
+    def _changed(self, **changes: Any) -> Variant:
+        """A copy with other keyword arguments. Macros and launch parameters are added to its own."""
+        own = {"forward": self._forward, "backward": self._backward}
+        macros = {**self._changes.macros, **changes.pop("macros", {})}
+        launch = {**self._changes.tuning, **changes.pop("launch", {})}
+        return Variant(self._operator, self._changes.sources, macros=macros, launch=launch, **own | changes)
+
+    @property
+    def launch(self) -> dict[str, int]:
+        """The operator's launch parameters, with this variant's values."""
+        prefixes = self._families[0].launch_prefixes
+        return {name: n for name, n in launch_table(self._changes).items() if name.startswith(prefixes)}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._block():
+            return getattr(rtkernels, self._operator)(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<Variant of {self._operator}: {self.name}>"
