@@ -65,12 +65,9 @@ DEVICE Box seen_from(const Box& frame, const Box& box) {
           box.half_height, cos, sin};
 }
 
-// No side of either separates them.
-DEVICE bool meet(const Box& frame, const Box& seen) {
-  const Point reach = seen.reach(seen.cos, seen.sin), frame_reach = frame.reach(seen.cos, seen.sin);
-  return fabs(seen.x) - reach.x < frame.half_width && fabs(seen.y) - reach.y < frame.half_height &&
-         fabs(times(seen.x, seen.cos) + times(seen.y, seen.sin)) - seen.half_width < frame_reach.x &&
-         fabs(times(seen.y, seen.cos) - times(seen.x, seen.sin)) - seen.half_height < frame_reach.y;
+// Whether the range of the four sums u + v overlaps (-limit, limit).
+DEVICE bool straddles(const double (&u)[2], const double (&v)[2], double limit) {
+  return fmin(u[0], u[1]) + fmin(v[0], v[1]) < limit && fmax(u[0], u[1]) + fmax(v[0], v[1]) > -limit;
 }
 
 // Twice the integral of clamped x dy, between two clamped heights, on the line through (x, y).
@@ -82,25 +79,33 @@ DEVICE double edge_integral(const Box& frame, double x, double y, double slope, 
   return times(end - start, first_inside + last_inside + (share_inside > 0 ? times(share_inside, excess) : 0));
 }
 
-DEVICE double intersection(const Box& frame, const Box& seen) {
-  if (!meet(frame, seen)) return 0;
-  const double x = seen.x, y = seen.y, limit = frame.half_height;
-  const double ux = times(seen.half_width, seen.cos), uy = times(seen.half_width, seen.sin);
-  const double vx = -times(seen.half_height, seen.sin), vy = times(seen.half_height, seen.cos);
-  const double a = within(y + uy - vy, limit), b = within(y + uy + vy, limit);
-  const double c = within(y - uy + vy, limit), d = within(y - uy - vy, limit);
-  const double u_slope = seen.cos / seen.sin, v_slope = -seen.sin / seen.cos;
+// Each edge of the box is given by its distance from the frame's centre, and by its point nearest to that centre.
+DEVICE double intersection(const Box& frame, const Box& box) {
+  const Box back = seen_from(box, frame);
+  const double cos = back.cos, sin = -back.sin, limit = frame.half_height;
+  const double right = box.half_width - back.x, left = -box.half_width - back.x;
+  const double bottom = box.half_height - back.y, top = -box.half_height - back.y;
+  const double ux[] = {times(right, cos), times(left, cos)}, uy[] = {times(right, sin), times(left, sin)};
+  const double vx[] = {times(bottom, -sin), times(top, -sin)}, vy[] = {times(bottom, cos), times(top, cos)};
+  const Point reach = frame.reach(cos, sin);
+  if (!(left < reach.x && right > -reach.x && top < reach.y && bottom > -reach.y &&
+        straddles(ux, vx, frame.half_width) && straddles(uy, vy, frame.half_height)))
+    return 0;  // a side of one box separates them
+
+  const double a = within(uy[0] + vy[1], limit), b = within(uy[0] + vy[0], limit);
+  const double c = within(uy[1] + vy[0], limit), d = within(uy[1] + vy[1], limit);
+  const double u_slope = cos / sin, v_slope = -sin / cos;
   const double twice =
-      (edge_integral(frame, x + ux, y + uy, v_slope, a, b) + edge_integral(frame, x - ux, y - uy, v_slope, c, d)) +
-      (edge_integral(frame, x + vx, y + vy, u_slope, b, c) + edge_integral(frame, x - vx, y - vy, u_slope, d, a));
-  return fmin(fmax(twice * 0.5, 0.0), fmin(frame.area(), seen.area()));
+      (edge_integral(frame, ux[0], uy[0], v_slope, a, b) + edge_integral(frame, ux[1], uy[1], v_slope, c, d)) +
+      (edge_integral(frame, vx[0], vy[0], u_slope, b, c) + edge_integral(frame, vx[1], vy[1], u_slope, d, a));
+  return fmin(fmax(twice * 0.5, 0.0), fmin(frame.area(), box.area()));
 }
 
 struct Overlap { double ratio, whole; };
 
 // The IoU, or the IoF if `over_first`, and its denominator.
 DEVICE Overlap overlap(const Box& first, const Box& second, bool over_first = false) {
-  const double shared = intersection(first, seen_from(first, second));
+  const double shared = intersection(first, second);
   const double whole = over_first ? first.area() : first.area() + (second.area() - shared);
   return {shared > 0 ? shared / whole : 0, whole};
 }

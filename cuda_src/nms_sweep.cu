@@ -10,6 +10,7 @@ extern "C" __global__ void __launch_bounds__(WORD)
   const int count = stop - start, words = (count + WORD - 1) / WORD, thread = threadIdx.x;
   for (int word = thread; word < words; word += WORD) {
     Word bits = 0;
+#pragma unroll 8
     for (int bit = 0; bit < WORD; ++bit)
       bits |= Word(word * WORD + bit >= count || suppressed[start + word * WORD + bit]) << bit;
     gone[word] = bits;
@@ -20,6 +21,7 @@ extern "C" __global__ void __launch_bounds__(WORD)
     diagonal[thread] = word * WORD + thread < count ? rows[thread * CHUNK_WORDS + word] : 0;
     __syncthreads();
     Word standing = ~gone[word];
+#pragma unroll 8
     for (int bit = 0; bit < WORD; ++bit)
       if (standing >> bit & 1) standing &= ~diagonal[bit];
     if (standing >> thread & 1) {

@@ -48,11 +48,15 @@ def _nms(device: str, count: int, overlapping: bool = False, with_mmcv: bool = T
 
 def _loss(device: str, count: int) -> Contest:
     target = _boxes(count, device)
-    noise = torch.randn(count, 5, generator=torch.Generator().manual_seed(2)) * torch.tensor([2, 2, 1, 1, 0.1])
+    noise = torch.randn(count, 5, generator=torch.Generator().manual_seed(2)) * torch.tensor(
+        [2, 2, 1, 1, 0.1]
+    )
     predicted = (target + noise.to(device)).requires_grad_()
 
     def step() -> tuple[Tensor, ...]:
-        return torch.autograd.grad(rtkernels.box_iou_rotated(predicted, target, aligned=True).sum(), predicted)
+        return torch.autograd.grad(
+            rtkernels.box_iou_rotated(predicted, target, aligned=True).sum(), predicted
+        )
 
     return Contest({"rtkernels": step})
 

@@ -14,7 +14,9 @@ from rtkernels.runtime.arrays import Array, from_numpy
 from rtkernels.runtime.host import NumpyHost
 
 
-def _run(allocate: Allocate, boxes: Array, scores: Array, iou_threshold: float, score_threshold: float) -> None:
+def _run(
+    allocate: Allocate, boxes: Array, scores: Array, iou_threshold: float, score_threshold: float
+) -> None:
     if len(boxes.shape) != 3 or boxes.shape[2] != 5:
         raise wrong_shape("boxes", boxes, "[B, N, 5]")
     if len(scores.shape) != 3 or scores.shape[::2] != boxes.shape[:2]:

@@ -91,16 +91,9 @@ def _seen_from(frame: Box, box: Box) -> Box:
     return box._replace(x=x, y=y, cos=cos, sin=sin)
 
 
-def _meet(frame: Box, seen: Box) -> Value:
-    """No side of either separates them. Without this test, boxes apart would get rounding noise, not 0."""
-    x, y, half_width, half_height, cos, sin = seen
-    reach, frame_reach = seen.reach(cos, sin), frame.reach(cos, sin)
-    return (
-        (abs(x) - reach[0] < frame.half_width)
-        & (abs(y) - reach[1] < frame.half_height)
-        & (abs(x * cos + y * sin) - half_width < frame_reach[0])
-        & (abs(y * cos - x * sin) - half_height < frame_reach[1])
-    )
+def _straddles(us: Sequence[Value], vs: Sequence[Value], limit: Value) -> Value:
+    """Whether the range of the four sums u + v overlaps (-limit, limit)."""
+    return (minimum(*us) + minimum(*vs) < limit) & (maximum(*us) + maximum(*vs) > -limit)
 
 
 def _edge_integral(frame: Box, x: Value, y: Value, slope: Value, start: Value, end: Value) -> Value:
@@ -113,25 +106,36 @@ def _edge_integral(frame: Box, x: Value, y: Value, slope: Value, start: Value, e
     return (end - start) * twice_mean
 
 
-def _intersection(frame: Box, seen: Box) -> Value:
-    x, y, half_width, half_height, cos, sin = seen
-    ux, uy, vx, vy = half_width * cos, half_width * sin, -(half_height * sin), half_height * cos
-    corners = y + uy - vy, y + uy + vy, y - uy + vy, y - uy - vy
+def _intersection(frame: Box, box: Box) -> Value:
+    # Each edge is given by its distance from the frame's centre, and by its point nearest to that centre.
+    # Taken along the box's own axes, these stay precise beside a frame that is far smaller than the box.
+    back = _seen_from(box, frame)
+    cos, sin = back.cos, -back.sin
+    right, left = box.half_width - back.x, -box.half_width - back.x
+    bottom, top = box.half_height - back.y, -box.half_height - back.y
+    ux, uy = (right * cos, left * cos), (right * sin, left * sin)
+    vx, vy = (bottom * -sin, top * -sin), (bottom * cos, top * cos)
+
+    corners = uy[0] + vy[1], uy[0] + vy[0], uy[1] + vy[0], uy[1] + vy[1]
     a, b, c, d = (clamp(corner, -frame.half_height, frame.half_height) for corner in corners)
     u_slope, v_slope = cos / sin, -sin / cos
     twice = (
-        _edge_integral(frame, x + ux, y + uy, v_slope, a, b)
-        + _edge_integral(frame, x - ux, y - uy, v_slope, c, d)
+        _edge_integral(frame, ux[0], uy[0], v_slope, a, b)
+        + _edge_integral(frame, ux[1], uy[1], v_slope, c, d)
     ) + (
-        _edge_integral(frame, x + vx, y + vy, u_slope, b, c)
-        + _edge_integral(frame, x - vx, y - vy, u_slope, d, a)
+        _edge_integral(frame, vx[0], vy[0], u_slope, b, c)
+        + _edge_integral(frame, vx[1], vy[1], u_slope, d, a)
     )
-    return select(_meet(frame, seen), clamp(twice * 0.5, 0.0, minimum(frame.area, seen.area)), 0.0)
+    # Where a side of either box separates the two, the integral is only rounding noise.
+    along, across = frame.reach(cos, sin)
+    meet = (left < along) & (right > -along) & (top < across) & (bottom > -across)
+    meet = meet & _straddles(ux, vx, frame.half_width) & _straddles(uy, vy, frame.half_height)
+    return select(meet, clamp(twice * 0.5, 0.0, minimum(frame.area, box.area)), 0.0)
 
 
 def overlap(first: Box, second: Box, over_first: Value) -> tuple[Value, Value]:
     """The IoU, or the IoF if `over_first`, and its denominator."""
-    shared = _intersection(first, _seen_from(first, second))
+    shared = _intersection(first, second)
     whole = select(over_first, first.area, first.area + (second.area - shared))
     return select(shared > 0.0, shared / whole, 0.0), whole
 

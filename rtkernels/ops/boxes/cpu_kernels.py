@@ -46,7 +46,7 @@ class Table:
         return Box(*_gather(self.boxes, indices, 6))
 
     def near(self, bounds: Sequence[Value], start: Value, stop: Value, *areas: Value) -> Iterator[Value]:
-        """Loops over the boxes in a range whose bounds meet these, and whose area is between the two given."""
+        """Loops over the boxes in a range whose bounds meet these, and whose area is within `areas`."""
         for first in loop(start, stop, WORD):
             left, top, right, bottom = ((plane + first).load(WORD) for plane in self.planes)
             meets = (left <= bounds[2]) & (top <= bounds[3]) & (right >= bounds[0]) & (bottom >= bounds[1])
