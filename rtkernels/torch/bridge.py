@@ -77,8 +77,18 @@ class TorchHost(Host):
 
 def _no_second_derivative(*_: Any) -> NoReturn:
     raise NotImplementedError(
-        'rtkernels\' kernels have no second derivative; run the forward pass under rtkernels.backend("reference")'
+        'the kernels have no second derivative; run the forward pass under rtkernels.backend("reference")'
     )
+
+
+def _hide_from_dynamo(kernel: Callable[..., Any]) -> None:
+    """After a graph break, dynamo would trace into the kernel, and free arrays known only by their address.
+
+    `torch.compiler.disable` does this too, but imports dynamo, which takes seconds, and slows every call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def register(
@@ -93,6 +103,7 @@ def register(
     `backward=None` is for integer results, and spares each call autograd's Python layer.
     """
     name = library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    _hide_from_dynamo(kernel)
     for key in ("CPU", "CUDA"):
         library.impl(name, kernel, key)
     torch.library.register_fake(f"rtkernels::{name}", joining_onnx_export(fake), lib=library)

@@ -48,6 +48,13 @@ def test_compiles_to_one_graph_for_every_count():
         )
 
 
+def test_a_graph_break_at_nms_does_not_trace_the_kernel(recwarn):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda boxes: nms_rotated(boxes * 1, SCORES, 0.2, LABELS)[1], backend="eager")
+    assert compiled(BOXES).tolist() == KEEP
+    assert not [warning for warning in recwarn if "Dynamo" in str(warning.message)]
+
+
 @pytest.mark.parametrize("kind", ["numpy", "emulator", pytest.param("cupy", marks=pytest.mark.gpu)])
 def test_arrays_give_arrays(kind):
     module = __import__("cupy") if kind == "cupy" else np
