@@ -13,11 +13,13 @@ from typing import Any
 
 from rtkernels.onnx._elf import library_exporting
 from rtkernels.onnx._nodes import NODES, CustomNode
-from rtkernels.runtime.arrays import Array, Shape, dense_strides
+from rtkernels.runtime.arrays import CPU, Array, Shape, dense_strides
 
 _API_VERSION = 16  # the first whose kernels can report an error
 _ORT_FAIL = 1
-_MAX_RANK = 16  # axes past it go unread; no node takes half as many
+_MAX_RANK = c_size_t(16)  # axes past it go unread; no node takes half as many
+_Sizes = c_int64 * _MAX_RANK.value
+_strides = functools.lru_cache(maxsize=256)(dense_strides)
 _USE_CONVERT = "turn the model into standard ONNX with `rtkernels convert IN.onnx OUT.onnx`"
 _ELEMENT_TYPES = {"float32": 1, "int32": 6, "int64": 7, "float16": 10, "float64": 11}
 
@@ -87,7 +89,7 @@ class _Api:
             name: ctypes.PYFUNCTYPE(*types)(entries[position])
             for name, (position, *types) in _FUNCTIONS.items()
         }
-        self._for_inputs = [self._functions[name] for name in _FOR_INPUTS]
+        self._for_inputs = [ctypes.PYFUNCTYPE(_P)(entries[_FUNCTIONS[name][0]]) for name in _FOR_INPUTS]
 
     def call(self, name: str, *arguments: Any) -> None:
         self._check(self._functions[name](*arguments))
@@ -125,27 +127,28 @@ class _Api:
             raise ValueError(f"the node has no {kind.__name__} attribute {name!r}") from None
 
     def inputs(self, context: int, dtypes: Sequence[str]) -> list[Array]:
-        """Calls the table directly, as `get` would add a tenth to a small node's time."""
+        """Passes ready-made C values: going through `get` would add a fifth to a small node's time."""
         get_input, get_data, get_info, get_rank, get_sizes, release_info = self._for_inputs
-        answer, sizes = c_size_t(), (c_int64 * _MAX_RANK)()
-        into, arrays = byref(answer), []
-        for index, dtype in enumerate(dtypes):
-            self._check(get_input(context, index, into))
-            tensor = answer.value
-            self._check(get_data(tensor, into))
-            address = answer.value
-            self._check(get_info(tensor, into))
-            info = answer.value
-            status = get_rank(info, into) or get_sizes(info, sizes, _MAX_RANK)
-            release_info(info)
-            self._check(status)
-            shape = tuple(sizes[: answer.value])
-            arrays.append(Array(address, shape, dense_strides(shape), dtype, read_only=True))
+        tensor, data, info, index, rank, sizes = _P(), _P(), _P(), c_size_t(), c_size_t(), _Sizes()
+        to_tensor, to_data, to_info, to_rank = byref(tensor), byref(data), byref(info), byref(rank)
+        pointer, arrays = _P(context), []
+        for dtype in dtypes:
+            status = (
+                get_input(pointer, index, to_tensor) or get_data(tensor, to_data) or get_info(tensor, to_info)
+            )
+            if not status:
+                status = get_rank(info, to_rank) or get_sizes(info, sizes, _MAX_RANK)
+                release_info(info)
+            if status:
+                self._check(status)
+            shape = tuple(sizes[: rank.value])
+            arrays.append(Array(data.value or 0, shape, _strides(shape), dtype, CPU, None, True))
+            index.value += 1
         return arrays
 
     def output(self, context: int, shape: Shape, dtype: str) -> Array:
         tensor = self.get("KernelContext_GetOutput", context, 0, (c_int64 * len(shape))(*shape), len(shape))
-        return Array(self.get("GetTensorMutableData", tensor) or 0, shape, dense_strides(shape), dtype)
+        return Array(self.get("GetTensorMutableData", tensor) or 0, shape, _strides(shape), dtype)
 
 
 def _custom_op(api: _Api, node: CustomNode, signature: tuple[str, ...]) -> _OrtCustomOp:
