@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -33,6 +34,10 @@ class Description:
     shape: tuple[Any, ...]
     dtype: str
     device: str
+
+
+Signature = tuple[Shape, str, str]  # a description's fields, as a key
+signature = operator.attrgetter("shape", "dtype", "device")
 
 
 def expect_floats(name: str, array: Described, device: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -37,7 +37,8 @@ _capsule_is = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)
 )
 
 
-def dense_strides(shape: Sequence[int]) -> Shape:
+@lru_cache(maxsize=1024)
+def dense_strides(shape: Shape) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
@@ -86,6 +87,8 @@ class Array:
 
     @property
     def contiguous(self) -> bool:
+        if self.strides == dense_strides(self.shape):
+            return True
         step = 1
         for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
             if stride != step and size != 1:
@@ -110,6 +113,12 @@ class Array:
             self.address + sum(r for r in reach if r < 0),
             self.address + sum(r for r in reach if r > 0) + self.itemsize,
         )
+
+    def tolist(self) -> list[Any]:
+        """The elements of a short CPU array, flat."""
+        if self.dtype == "int64" and self.size < len(_INT64S) and self.contiguous:
+            return list(_INT64S[self.size](_MEMORY, self.address))
+        return self.numpy().ravel().tolist()
 
     def numpy(self) -> Any:
         """A NumPy view of CPU memory. NumPy has no bfloat16, which comes as its uint16 bits."""

@@ -16,6 +16,7 @@ from rtkernels.runtime.route import resolve
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
+_SmallBuffer = ctypes.c_char * 8192
 
 if hasattr(mmap, "MADV_HUGEPAGE"):
     _madvise = ctypes.CDLL(None).madvise
@@ -62,13 +63,24 @@ class Host:
             cuda.fill_zero(array, self.stream)
         return array
 
+    def scratch(self, count: int, dtype: str) -> Array:
+        """CPU memory for a kernel's own use. For a small buffer, a framework's allocator is too slow."""
+        size = count * ITEMSIZE[dtype]
+        if size > _SmallBuffer._length_ - _CACHE_LINE:
+            return self.empty((count,), dtype)
+        memory = _SmallBuffer()
+        address = ctypes.addressof(memory)
+        return Array(address + -address % _CACHE_LINE, (count,), (1,), dtype, CPU, memory)
+
     def copy(self, destination: Array, source: Array) -> None:
         """Between arrays of one shape, with any strides and dtypes."""
         copying.copy(self, destination, source)
 
     def dense(self, array: Array, dtype: str | None = None) -> Array:
         """The array itself if it is contiguous and of this dtype, else such a copy."""
-        if (dtype is None or dtype == array.dtype) and array.contiguous:
+        if (dtype is None or dtype == array.dtype) and (
+            array.strides == dense_strides(array.shape) or array.contiguous
+        ):
             return array
         result = self.empty(array.shape, dtype or array.dtype)
         self.copy(result, array)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+import struct
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,7 @@ Dimensions = int | tuple[int, ...]
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = 1024
+_NULL = np.uint64(0)
 
 
 class CompileError(RuntimeError):
@@ -36,7 +38,7 @@ def _converter(parameter: source.Parameter) -> Callable[[Any], Any]:
 
     def pointer(array: Array | None) -> Any:
         if array is None:
-            return np.uint64(0)
+            return _NULL
         if not isinstance(array, Array) or (array.dtype != dtype and dtype is not None):
             raise TypeError(f"got {array!r}; expected an array of {dtype}")
         if array.read_only and not parameter.const:
@@ -47,6 +49,7 @@ def _converter(parameter: source.Parameter) -> Callable[[Any], Any]:
     scalar = stored.type
     low, high = (np.iinfo(stored).min, np.iinfo(stored).max) if stored.kind in "iu" else (0, 1)
 
+    @lru_cache(maxsize=64, typed=True)
     def integer(value: Any) -> Any:
         if not low <= operator.index(value) <= high:
             raise ValueError(f"{value} does not fit in {dtype}")
@@ -60,25 +63,19 @@ def _converter(parameter: source.Parameter) -> Callable[[Any], Any]:
         return one
     # CuPy passes a NumPy array of one element by value.
     record = np.dtype([("at", stored, (parameter.length,))])
+    pack = struct.Struct(f"{parameter.length}{stored.char}").pack
 
     def several(values: Any) -> Any:
         if len(values) != parameter.length:
             raise ValueError(f"got {len(values)} values; expected {parameter.length}")
-        return np.array([([one(value) for value in values],)], record)
+        if parameter.length == 1:
+            return one(values[0])
+        try:
+            return np.frombuffer(pack(*(map(one, values) if parameter.pointer else values)), record)
+        except (struct.error, OverflowError):  # the slow way names the fault
+            return np.array([([one(value) for value in values],)], record)
 
-    if parameter.pointer or stored.kind == "f":
-        return several
-    last: list[Any] = [(None, None)]
-
-    def remembered(values: Any) -> Any:
-        """Level sizes seldom change between calls, and converting them costs microseconds."""
-        key, packed = last[0]
-        if key != values or type(values) is not tuple:
-            packed = several(values)
-            last[0] = (values, packed)
-        return packed
-
-    return remembered
+    return several
 
 
 class Kernel:
@@ -106,8 +103,7 @@ class Kernel:
             raise TypeError(f"{self.entry}({names}) got {len(arguments)} arguments")
         values: list[Any] = []
         try:
-            for convert, argument in zip(self._converters, arguments, strict=True):
-                values.append(convert(argument))
+            values.extend(map(operator.call, self._converters, arguments))
         except (TypeError, ValueError) as error:
             raise type(error)(
                 f"{self.entry}, argument {self.parameters[len(values)].name}: {error}"

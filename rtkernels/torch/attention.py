@@ -13,9 +13,13 @@ from torch import Tensor
 from rtkernels.ops import attention
 from rtkernels.ops.attention import rules
 from rtkernels.torch.bridge import TorchHost, describe, register, tensor_of, view
+from rtkernels.torch.shortcut import needs_no_dispatch
 
 _LEVELS = "Tensor value, Tensor? spatial_shapes, SymInt[] level_sizes"
-_PLAIN = f"{_LEVELS}, Tensor sampling_locations, Tensor attention_weights, int[] points_per_level, str method, str route"
+_PLAIN = (
+    f"{_LEVELS}, Tensor sampling_locations, Tensor attention_weights, "
+    "int[] points_per_level, str method, str route"
+)
 _FUSED = f"{_LEVELS}, Tensor reference_points, Tensor sampling_offsets, Tensor attention_logits, str route"
 
 
@@ -89,7 +93,10 @@ def fake_fused(
 
 
 def _register(name: str, arguments: str, make_call: Any, fake: Any, differentiable: Sequence[int]) -> Any:
-    """`differentiable` are the positions of the value, locations, weights and reference points."""
+    """`differentiable` are the positions of the value, locations, weights and reference points.
+
+    Gives the operator, and its kernel as a plain function.
+    """
 
     def forward(*inputs: Any) -> Tensor:
         return attention.forward(*make_call(*inputs)).owner
@@ -119,11 +126,18 @@ def _register(name: str, arguments: str, make_call: Any, fake: Any, differentiab
         for i, tensor in zip(tensors, ctx.saved_tensors, strict=True):
             inputs[i] = tensor
         wanted = [i for i, need in zip(differentiable, ctx.needs, strict=True) if need]
-        found = dict(zip(wanted, backward_operator(grad_output, ctx.needs, *inputs), strict=True))
+        direct = needs_no_dispatch(grad_output, *[inputs[i] for i in tensors if inputs[i] is not None])
+        found = dict(
+            zip(
+                wanted,
+                (gradients if direct else backward_operator)(grad_output, ctx.needs, *inputs),
+                strict=True,
+            )
+        )
         return tuple(map(found.get, range(len(inputs))))
 
-    return register(f"{name}({arguments}) -> Tensor", forward, fake, backward, setup_context)
+    return register(f"{name}({arguments}) -> Tensor", forward, fake, backward, setup_context), forward
 
 
-plain = _register("ms_deform_attn", _PLAIN, _plain_call, fake_plain, (0, 3, 4))
-fused = _register("ms_deform_attn_fused", _FUSED, _fused_call, fake_fused, (0, 4, 5, 3))
+plain, plain_directly = _register("ms_deform_attn", _PLAIN, _plain_call, fake_plain, (0, 3, 4))
+fused, fused_directly = _register("ms_deform_attn_fused", _FUSED, _fused_call, fake_fused, (0, 4, 5, 3))

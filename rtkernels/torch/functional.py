@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from rtkernels.ops.boxes.rules import check_mode, make_threshold
 from rtkernels.ops.roi_align.rules import make_pooling
 from rtkernels.runtime.route import current
 from rtkernels.torch import attention, boxes, boxes_reference, reference, roi_align
+from rtkernels.torch.shortcut import needs_no_dispatch
 
 
 def uses_reference(names: Sequence[str], tensors: Sequence[Any]) -> bool:
@@ -38,19 +40,29 @@ def _levels(shapes: Any) -> tuple[Tensor | None, list[int]]:
     if isinstance(shapes, Tensor):
         return shapes, []
     sizes = flatten_shapes(shapes)
+    if all([type(size) is int for size in sizes]):  # noqa: C419 - a list is quicker
+        return None, sizes
     if any(isinstance(size, Tensor) for size in sizes) and torch.jit.is_tracing():
         # TorchScript's tracer hands out sizes as tensors, and only as tensors do they stay dynamic.
         return torch.stack([n if isinstance(n, Tensor) else torch.tensor(n) for n in sizes]).view(-1, 2), []
-    for size in sizes:
-        if not isinstance(size, (int, torch.SymInt)) and not hasattr(size, "__index__"):
-            raise TypeError(f"spatial_shapes is {shapes!r}; expected integers")
-    return None, sizes
+    try:
+        return None, [
+            size if isinstance(size, (int, torch.SymInt)) else operator.index(size) for size in sizes
+        ]
+    except TypeError:
+        raise TypeError(f"spatial_shapes is {shapes!r}; expected integers") from None
+
+
+def _needs_no_dispatch(shapes: Tensor | None, *tensors: Tensor) -> bool:
+    return needs_no_dispatch(*tensors) if shapes is None else needs_no_dispatch(shapes, *tensors)
 
 
 def ms_deform_attn(
     value: Tensor, shapes: Any, locations: Tensor, weights: Tensor, points: Sequence[int], method: str
 ) -> Tensor:
     arguments = value, *_levels(shapes), locations, weights, flatten_points(points), method
+    if _needs_no_dispatch(arguments[1], value, locations, weights):
+        return attention.plain_directly(*arguments, "auto")
     if uses_reference(("value", "sampling_locations", "attention_weights"), (value, locations, weights)):
         attention.fake_plain(*arguments)
         return reference.ms_deform_attn(*arguments)
@@ -61,6 +73,8 @@ def ms_deform_attn_fused(
     value: Tensor, shapes: Any, points: Tensor, offsets: Tensor, logits: Tensor
 ) -> Tensor:
     arguments = value, *_levels(shapes), points, offsets, logits
+    if _needs_no_dispatch(arguments[1], value, points, offsets, logits):
+        return attention.fused_directly(*arguments, "auto")
     names = "value", "reference_points", "sampling_offsets", "attention_logits"
     if uses_reference(names, (value, points, offsets, logits)):
         attention.fake_fused(*arguments)
@@ -72,13 +86,15 @@ def roi_align_rotated(
     features: list[Tensor], rois: Tensor, settings: tuple[Any, ...], box_grad: bool
 ) -> Tensor:
     pooling = make_pooling(*settings)
-    if uses_reference(["input"] * len(features) + ["rois"], [*features, rois]):
+    if needs_no_dispatch(rois, *features):
+        return roi_align.pool_directly(features, rois, pooling, "auto")
+    by_reference = uses_reference(["input"] * len(features) + ["rois"], [*features, rois])
+    rois = rois if box_grad else rois.detach()
+    if by_reference:
         layout = roi_align.fake_forward(features, rois, *pooling)
-        return layout.copy_(
-            reference.roi_align_rotated(features, rois if box_grad else rois.detach(), pooling)
-        )
+        return layout.copy_(reference.roi_align_rotated(features, rois, pooling))
     return roi_align.pool(
-        features, rois if box_grad else rois.detach(), *pooling, bool(box_grad), current.route
+        features, rois, *pooling[:2], list(pooling.scales), *pooling[3:], bool(box_grad), current.route
     )
 
 

@@ -158,7 +158,7 @@ class MultiLevelRoIAlignRotated(nn.Module):
     ) -> None:
         super().__init__()
         pooling = make_pooling(output_size, spatial_scales, sampling_ratio, aligned, clockwise, finest_scale)
-        self.output_size, self.spatial_scales = pooling[:2], tuple(pooling.scales)
+        self.output_size, self.spatial_scales = pooling[:2], pooling.scales
         self.sampling_ratio, self.aligned, self.clockwise, self.finest_scale = pooling[3:]
         self.box_grad = box_grad
 

@@ -11,18 +11,31 @@ from rtkernels.ops import roi_align
 from rtkernels.ops.roi_align import rules
 from rtkernels.ops.roi_align.rules import Pooling, is_channels_last, strides_for
 from rtkernels.torch.bridge import TorchHost, describe, register, tensor_of, view
+from rtkernels.torch.shortcut import needs_no_dispatch
 
-_POOLING = "int height, int width, float[] spatial_scales, int sampling_ratio, bool aligned, bool clockwise, float finest_scale"
+_POOLING = (
+    "int height, int width, float[] spatial_scales, int sampling_ratio, "
+    "bool aligned, bool clockwise, float finest_scale"
+)
+
+
+def _pooling(height: int, width: int, scales: Sequence[float], *others: Any) -> Pooling:
+    return Pooling(height, width, tuple(scales), *others[:4])
+
+
+def pool_directly(features: list[Tensor], rois: Tensor, pooling: Pooling, route: str) -> Tensor:
+    maps, boxes = list(map(view, features)), view(rois)
+    return roi_align.forward(
+        TorchHost((maps[0] if maps else boxes).device, route), maps, boxes, pooling
+    ).owner
 
 
 def _forward(features: list[Tensor], rois: Tensor, *settings: Any) -> Tensor:
-    maps, boxes = [view(feature) for feature in features], view(rois)
-    host = TorchHost((maps[0] if maps else boxes).device, settings[-1])
-    return roi_align.forward(host, maps, boxes, Pooling(*settings[:7])).owner
+    return pool_directly(features, rois, _pooling(*settings), settings[-1])
 
 
 def fake_forward(features: list[Tensor], rois: Tensor, *settings: Any) -> Tensor:
-    rules.check([describe(feature) for feature in features], describe(rois), Pooling(*settings[:7]))
+    rules.check([describe(feature) for feature in features], describe(rois), _pooling(*settings))
     first = features[0]
     shape = rois.shape[0], first.shape[1], *settings[:2]
     return first.new_empty_strided(shape, strides_for(shape, is_channels_last(first.shape, first.stride())))
@@ -36,7 +49,7 @@ def _feature_gradients(
     grad_output: Tensor, rois: Tensor, sizes: list[int], channels_last: bool, *settings: Any
 ) -> list[Tensor]:
     gradient = view(grad_output)
-    host, pooling = TorchHost(gradient.device, settings[-1]), Pooling(*settings[:7])
+    host, pooling = TorchHost(gradient.device, settings[-1]), _pooling(*settings)
     return [
         tensor_of(g)
         for g in roi_align.backward(host, gradient, view(rois), pooling, _shapes(sizes), channels_last)
@@ -54,16 +67,18 @@ def _fake_feature_gradients(
 def _box_gradient(grad_output: Tensor, features: list[Tensor], rois: Tensor, *settings: Any) -> Tensor:
     gradient, maps = view(grad_output), [view(feature) for feature in features]
     host = TorchHost(gradient.device, settings[-1])
-    return roi_align.box_backward(host, gradient, maps, view(rois), Pooling(*settings[:7])).owner
+    return roi_align.box_backward(host, gradient, maps, view(rois), _pooling(*settings)).owner
 
 
 _backward_operator = register(
-    f"roi_align_rotated_backward(Tensor grad_output, Tensor rois, SymInt[] sizes, bool channels_last, {_POOLING}, str route) -> Tensor[]",
+    f"roi_align_rotated_backward(Tensor grad_output, Tensor rois, SymInt[] sizes, "
+    f"bool channels_last, {_POOLING}, str route) -> Tensor[]",
     _feature_gradients,
     _fake_feature_gradients,
 )
 _box_backward_operator = register(
-    f"roi_align_rotated_box_backward(Tensor grad_output, Tensor[] features, Tensor rois, {_POOLING}, str route) -> Tensor",
+    f"roi_align_rotated_box_backward(Tensor grad_output, Tensor[] features, Tensor rois, "
+    f"{_POOLING}, str route) -> Tensor",
     _box_gradient,
     lambda grad_output, features, rois, *_: rois.new_empty(rois.shape),
 )
@@ -83,7 +98,8 @@ def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
     rois, *features = ctx.saved_tensors
     grad_features = [None] * (len(ctx.sizes) // 4)
     if ctx.needs_features:
-        grad_features = _backward_operator(grad_output, rois, ctx.sizes, ctx.channels_last, *ctx.settings)
+        gradients = _feature_gradients if needs_no_dispatch(grad_output, rois) else _backward_operator
+        grad_features = gradients(grad_output, rois, ctx.sizes, ctx.channels_last, *ctx.settings)
     grad_rois = _box_backward_operator(grad_output, features, rois, *ctx.settings) if features else None
     return (grad_features, grad_rois, *[None] * 9)
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from types import ModuleType
 from typing import Any
 
 from rtkernels.ops import checks
 from rtkernels.ops.attention import rules
 from rtkernels.ops.attention.rules import Call, Form
-from rtkernels.ops.sampling.filters import BILINEAR, Filter
+from rtkernels.ops.checks import Description, Signature, signature
 from rtkernels.runtime.arrays import CPU, Array, compute_dtype
 from rtkernels.runtime.host import Host
+from rtkernels.runtime.route import Variant
 
 Shapes = Array | Sequence[int]  # [L, 2], or flat: height, width, height, width...
 
@@ -28,48 +29,43 @@ def _kernels(backend: str) -> ModuleType:
     return cuda
 
 
-def _call(
-    host: Host,
-    value: Array,
-    shapes: Shapes,
-    starts: Array | None,
-    points: tuple[int, ...],
-    filter: Filter,
-    locations: Array,
-    weights: Array,
-    reference: Array | None,
-) -> Call:
-    # Sizes that lie on a GPU stay there, since reading them would wait for the device.
-    on_device = isinstance(shapes, Array) and host.backend != CPU and shapes.device == host.device
-    sizes = None
-    if not on_device:
-        flat = shapes.numpy().ravel().tolist() if isinstance(shapes, Array) else shapes
-        sizes = rules.checked_sizes(value.shape[1], *flat)
-    if starts is not None:
-        checks.expect_shape("level_start_index", starts, "[L]", (len(points),))
-        if "int" not in starts.dtype:
-            raise TypeError(f"level_start_index has dtype {starts.dtype}; expected integers")
-        if sizes is not None and starts.device == CPU:
-            rules.check_starts(starts.numpy().tolist(), sizes)
-            starts = None
-        elif starts.device != host.device:
-            raise ValueError(f"level_start_index is on {starts.device}; expected it with spatial_shapes")
-    dtypes = value.dtype, locations.dtype, weights.dtype, (reference or locations).dtype
-    reference_size = reference.shape[3] if reference else 0
-    if filter is BILINEAR:
-        filter = host.variant.filter or filter
-    form = Form(value.shape[3], points, filter, *dtypes, reference_size, compute_dtype(*dtypes))
-    dense = host.dense
-    return Call(
-        form,
-        dense(value),
-        sizes,
-        dense(shapes, "int64") if isinstance(shapes, Array) and on_device else None,
-        starts and dense(starts, "int64"),
-        dense(locations),
-        dense(weights),
-        reference and dense(reference),
-    )
+# A model repeats a few signatures, and checking one takes as long as a small call's kernel.
+@lru_cache(maxsize=1024)
+def _form(variant: Variant, levels: int, points: tuple[int, ...], method: str, *inputs: Signature) -> Form:
+    """`inputs` are the value, locations, weights and, in the fused form, reference points."""
+    value, locations, weights, *reference = [Description(*signature) for signature in inputs]
+    if reference:
+        points = rules.check_fused(value, levels, reference[0], locations, weights)
+    else:
+        points = rules.check_plain(value, levels, locations, weights, points, method)
+    filter = (method == "bilinear" and variant.filter) or rules.METHODS[method]
+    dtypes = value.dtype, locations.dtype, weights.dtype, (reference or [locations])[0].dtype
+    reference_size = reference[0].shape[3] if reference else 0
+    return Form(value.shape[3], points, filter, *dtypes, reference_size, compute_dtype(*dtypes))
+
+
+def _levels(
+    host: Host, pixels: int, levels: int, shapes: Shapes, starts: Array | None
+) -> tuple[tuple[int, ...] | None, Array | None, Array | None]:
+    """A call's `sizes`, `shapes` and `starts`."""
+    sizes = on_device = None
+    if not isinstance(shapes, Array):
+        sizes = rules.checked_sizes(pixels, *shapes)
+    elif host.backend != CPU and shapes.device == host.device:
+        on_device = host.dense(shapes, "int64")  # reading them would wait for the device
+    else:
+        sizes = rules.checked_sizes(pixels, *shapes.tolist())
+    if starts is None:
+        return sizes, on_device, None
+    checks.expect_shape("level_start_index", starts, "[L]", (levels,))
+    if "int" not in starts.dtype:
+        raise TypeError(f"level_start_index has dtype {starts.dtype}; expected integers")
+    if sizes is not None and starts.device == CPU:
+        rules.check_starts(starts.tolist(), sizes)
+        return sizes, None, None
+    if starts.device != host.device:
+        raise ValueError(f"level_start_index is on {starts.device}; expected it with spatial_shapes")
+    return sizes, on_device, host.dense(starts, "int64")
 
 
 def plain(
@@ -83,14 +79,19 @@ def plain(
     level_starts: Array | None = None,
 ) -> Call:
     """`level_starts` other than the running sum are refused: by ValueError, or on a GPU by NaN."""
-    levels = rules.count_levels(shapes, value.device)
-    points = rules.check_plain(value, levels, locations, weights, points_per_level, method)
-    return _call(host, value, shapes, level_starts, points, rules.METHODS[method], locations, weights, None)
+    count, dense = rules.count_levels(shapes, value.device), host.dense
+    form = _form(
+        host.variant, count, tuple(points_per_level), method, *map(signature, (value, locations, weights))
+    )
+    levels = _levels(host, value.shape[1], count, shapes, level_starts)
+    return Call(form, dense(value), *levels, dense(locations), dense(weights), None)
 
 
 def fused(host: Host, value: Array, shapes: Shapes, reference: Array, offsets: Array, logits: Array) -> Call:
-    points = rules.check_fused(value, rules.count_levels(shapes, value.device), reference, offsets, logits)
-    return _call(host, value, shapes, None, points, BILINEAR, offsets, logits, reference)
+    count, dense = rules.count_levels(shapes, value.device), host.dense
+    form = _form(host.variant, count, (), "bilinear", *map(signature, (value, offsets, logits, reference)))
+    levels = _levels(host, value.shape[1], count, shapes, None)
+    return Call(form, dense(value), *levels, dense(offsets), dense(logits), dense(reference))
 
 
 def _pass(host: Host, name: str) -> Any:

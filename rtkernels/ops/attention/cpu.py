@@ -52,14 +52,16 @@ class _Work:
         inputs = call.locations.address, call.weights.address, reference, self.levels.address
         self.common = (*inputs, self.queries, self.heads, rows.address)
 
-    def read_values(self, get_kernel: Callable[..., CpuKernel], *gradients: int) -> None:
+    def read_values(
+        self, get_kernel: Callable[..., CpuKernel], gradients: tuple[int, int, int] = (0, 0, 0)
+    ) -> None:
         """Runs a `Sampling` kernel over every plane."""
         form, value, workers = self.call.form, self.call.value, self.workers
         pixels, heads, channels, queries = self.pixels, self.heads, self.channels, self.queries
         if self.touches < _TOUCHES_TO_PACK * pixels or pixels * channels < 4096:
             tile = tile_for(queries, self.planes, workers)
             layout = value.address, pixels * heads * channels, channels, heads * channels
-            arguments = kernels.Sampling(*self.common, *layout, 0, tile, *gradients)
+            arguments = kernels.Sampling._make((*self.common, *layout, 0, tile, *gradients))
             get_kernel(form, value.dtype).run(self.planes * -(-queries // tile), workers, arguments)
             return
         # A few planes at a time, so that the copy is small and still in cache when it is read.
@@ -128,7 +130,7 @@ def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) 
         if needs[3] and call.reference:
             per_head = host.empty((*call.locations.shape[:4], call.form.reference_size), call.form.real)
         work.read_values(
-            kernels.differentiate, locations.address, weights.address, per_head.address if per_head else 0
+            kernels.differentiate, (locations.address, weights.address, per_head.address if per_head else 0)
         )
         gradients[1:3] = locations, weights
         if per_head and call.reference:

@@ -41,9 +41,9 @@ class Sampling(NamedTuple):
     pixel_stride: int
     first_plane: int
     tile: int  # queries in a task
-    grad_locations: int = 0
-    grad_weights: int = 0
-    grad_reference: int = 0  # [B, Q, H, L, 2 or 4], or 0
+    grad_locations: int
+    grad_weights: int
+    grad_reference: int  # [B, Q, H, L, 2 or 4], or 0
 
 
 class Scattering(NamedTuple):

@@ -35,7 +35,10 @@ def plan(form: Form, alignment: int, variant: Variant, sink: str | None = None) 
         form.channels, form.value_dtype, alignment, table[f"{name}_lanes"], 4 if sink else 8
     )
     # The footprints that a block passes round must fit in shared memory, beside the levels.
-    footprint = -(-2 * form.filter.taps * (4 + ITEMSIZE[form.real] * (2 if form.filter.cuda_profile else 1)) // 16) * 16
+    footprint = (
+        -(-2 * form.filter.taps * (4 + ITEMSIZE[form.real] * (2 if form.filter.cuda_profile else 1)) // 16)
+        * 16
+    )
     threads = min(threads, _EXCHANGE_BYTES * strip.lanes // (footprint * (strip.lanes + 1)) // 32 * 32 or 32)
     macros = {
         "VALUE_T": C_TYPES[form.value_dtype],

@@ -60,11 +60,11 @@ def flatten_points(points_per_level: Any) -> list[int]:
         ) from None
 
 
-def count_levels(shapes: Described | Sequence[Any], device: str) -> int:
+def count_levels(shapes: Any, device: str) -> int:
+    """`shapes` is flat, or describes an [L, 2] array."""
     if isinstance(shapes, (list, tuple)):
         levels = len(shapes) // 2
     else:
-        assert not isinstance(shapes, Sequence)
         if len(shapes.shape) != 2 or shapes.shape[1] != 2:
             raise wrong_shape("spatial_shapes", shapes, "[L, 2]")
         if "int" not in shapes.dtype:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from types import ModuleType
 from typing import Any
 
 from rtkernels.ops import checks
+from rtkernels.ops.checks import Described, Description, Signature, signature
 from rtkernels.ops.roi_align import rules
 from rtkernels.ops.roi_align.rules import Form, Pooling, is_channels_last, strides_for
 from rtkernels.ops.sampling.filters import ROI_BILINEAR
 from rtkernels.runtime.arrays import Array, Shape, compute_dtype
 from rtkernels.runtime.host import Host
+from rtkernels.runtime.route import Variant
 
 
 @cache
@@ -30,9 +32,17 @@ def _pass(host: Host, name: str) -> Any:
     return host.variant.functions.get(f"roi_align_{name}") or getattr(_kernels(host.backend), name)
 
 
-def _form(host: Host, values: Array, rois: Array) -> Form:
+def _form(variant: Variant, values: Described, rois: Described) -> Form:
     real = compute_dtype(values.dtype, rois.dtype)
-    return Form(values.shape[1], values.dtype, rois.dtype, real, host.variant.filter or ROI_BILINEAR)
+    return Form(values.shape[1], values.dtype, rois.dtype, real, variant.filter or ROI_BILINEAR)
+
+
+# A model repeats a few signatures, and checking one takes as long as a small call's kernel.
+@lru_cache(maxsize=1024)
+def _checked_form(variant: Variant, pooling: Pooling, rois: Signature, *features: Signature) -> Form:
+    maps, boxes = [Description(*feature) for feature in features], Description(*rois)
+    rules.check(maps, boxes, pooling)
+    return _form(variant, maps[0], boxes)
 
 
 def _in_layout(host: Host, array: Array, channels_last: bool, dtype: str) -> Array:
@@ -59,14 +69,12 @@ def _check_gradient(host: Host, grad_output: Array, rois: Array, channels: int, 
 def forward(
     host: Host, features: Sequence[Array], rois: Array, pooling: Pooling, out: Array | None = None
 ) -> Array:
-    rules.check(features, rois, pooling)
+    form = _checked_form(host.variant, pooling, signature(rois), *map(signature, features))
     features, channels_last = _dense_features(host, features)
     shape = rois.shape[0], features[0].shape[1], pooling.height, pooling.width
     result = checks.destination(host, out, shape, features[0].dtype, strides_for(shape, channels_last))
     if 0 not in shape:
-        _pass(host, "forward")(
-            host, _form(host, result, rois), features, host.dense(rois), pooling, channels_last, result
-        )
+        _pass(host, "forward")(host, form, features, host.dense(rois), pooling, channels_last, result)
     return checks.deliver(host, result, out)
 
 
@@ -89,7 +97,7 @@ def backward(
     # The incoming gradient keeps whichever layout it has.
     planar = not is_channels_last(grad_output.shape, grad_output.strides)
     grad_output = _in_layout(host, grad_output, not planar, grad_output.dtype)
-    form = _form(host, grad_output, rois)
+    form = _form(host.variant, grad_output, rois)
     return _pass(host, "backward")(
         host, form, grad_output, planar, host.dense(rois), pooling, shapes, channels_last
     )
@@ -105,7 +113,7 @@ def box_backward(
         return host.zeros(rois.shape, rois.dtype)
     features, channels_last = _dense_features(host, features)
     grad_output = _in_layout(host, grad_output, channels_last, features[0].dtype)
-    form = _form(host, grad_output, rois)
+    form = _form(host.variant, grad_output, rois)
     return _pass(host, "box_backward")(
         host, form, grad_output, features, host.dense(rois), pooling, channels_last
     )

@@ -45,6 +45,12 @@ def _map_row(address: int, shape: Shape, band: int, channels_last: bool) -> Map:
     return Map(address, height, width, channels * height * width, *strides)
 
 
+@lru_cache(maxsize=256)
+def _preparation(form: Form, shapes: tuple[Shape, ...], pooling: Pooling) -> tuple[CpuKernel, Array]:
+    levels = [(*shape[2:], scale) for shape, scale in zip(shapes, pooling.scales, strict=True)]
+    return cpu_lattice.prepare(form._replace(channels=0, dtype="")), from_numpy(np.array(levels, np.float64))
+
+
 class _Work:
     """The boxes' lattices, and what follows from them."""
 
@@ -53,20 +59,21 @@ class _Work:
     ) -> None:
         self.host, self.form, self.pooling, self.shapes = host, form, pooling, shapes
         self.boxes, self.images = rois.shape[0], shapes[0][0]
-        self.table = host.empty((self.boxes * cpu_lattice.FIELDS + 1,), "float64")
-        levels = words(
-            "d", [x for shape, scale in zip(shapes, pooling.scales, strict=True) for x in (*shape[2:], scale)]
-        )
-        inputs = (
-            rois.address,
-            self.boxes,
-            self.table.address,
-            levels.buffer_info()[0],
-            len(shapes),
-            self.images,
-        )
-        cpu_lattice.prepare(form._replace(channels=0, dtype="")).run(
-            1, 1, (*inputs, *pooling[:2], *pooling[3:])
+        self.table = host.scratch(self.boxes * cpu_lattice.FIELDS + 1, "float64")
+        prepare, levels = _preparation(form, tuple(shapes), pooling)
+        prepare.run(
+            1,
+            1,
+            (
+                rois.address,
+                self.boxes,
+                self.table.address,
+                levels.address,
+                len(shapes),
+                self.images,
+                *pooling[:2],
+                *pooling[3:],
+            ),
         )
         bad = int(
             ctypes.c_double.from_address(self.table.address + 8 * self.boxes * cpu_lattice.FIELDS).value
@@ -85,7 +92,7 @@ class _Work:
         return order, keys[order].searchsorted(np.arange(len(self.shapes) * self.images + 1))
 
     def tiles(self, band: int, workers: int) -> Array:
-        return self.host.empty((workers * min(self.bins, kernels.TILE_BINS) * band,), self.form.real)
+        return self.host.scratch(workers * min(self.bins, kernels.TILE_BINS) * band, self.form.real)
 
     def band(self, channels_last: bool) -> int:
         return band_for(self.form.channels, _CHANNELS_LAST_BAND if channels_last else _PLANAR_BAND)
@@ -104,7 +111,7 @@ class _Work:
 
         def run(kernel: CpuKernel, order: Any, maps: Sequence[Map], first_band: int, band_count: int) -> None:
             boxes = self.boxes if order is None else len(order)
-            table, tile = words("q", [x for row in maps for x in row]), tile_for(boxes, band_count, workers)
+            table, tile = words("q", sum(maps, ())), tile_for(boxes, band_count, workers)
             inputs = self.table.address, 0 if order is None else order.ctypes.data, table.buffer_info()[0]
             arguments = (
                 *inputs,

@@ -21,7 +21,7 @@ MAX_UNBOUNDED_SAMPLES = 2**14
 class Pooling(NamedTuple):
     height: int
     width: int
-    scales: Sequence[float]  # one per level
+    scales: tuple[float, ...]  # one per level
     sampling_ratio: int = 0
     aligned: bool = True
     clockwise: bool = False
@@ -54,7 +54,7 @@ def make_pooling(
     if not hasattr(sampling_ratio, "__index__"):
         raise TypeError(f"sampling_ratio is {sampling_ratio!r}; expected an integer")
     try:
-        scales, finest_scale = [float(scale) for scale in scales], float(finest_scale)
+        scales, finest_scale = tuple([float(scale) for scale in scales]), float(finest_scale)
     except (TypeError, ValueError):
         raise TypeError(
             f"spatial scales are {scales!r} and finest_scale {finest_scale!r}; expected numbers"

@@ -10,7 +10,7 @@ from typing import Any
 BORDERS = ("zeros", "clamp", "wrap", "skirt")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Filter:
     """A separable filter over `taps` pixels per axis: an even number, or 1 for the discrete read.
 

@@ -71,9 +71,7 @@ class Taps:
     def gather(self, source: Pixels, start: Any, stop: Any, out: Pointer, accumulate: bool = False) -> None:
         """out = the sum of weight * pixel over these samples."""
         for first, run in rows.blocks(self.width, self.real):
-            sums = [
-                Variable(constant(0, self.real, lanes)) for _, lanes in run
-            ]
+            sums = [Variable(constant(0, self.real, lanes)) for _, lanes in run]
             for sample in loop(start, stop):
                 # A sample is summed apart, so that the chains of successive samples overlap.
                 parts = [Variable(constant(-0.0, self.real, lanes)) for _, lanes in run]
