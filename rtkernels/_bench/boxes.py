@@ -33,7 +33,7 @@ def _iou(device: str, rows: int, columns: int, overlapping: bool = False, with_m
         contenders["torchvision"] = partial(torchvision.box_iou, *turned, fmt="cxcywhr")
     if with_mmcv and (mmcv := peers.compiled_mmcv()):
         contenders["mmcv"] = partial(mmcv.box_iou_rotated, *pair)
-    return Contest(contenders, 1e-3)
+    return Contest(contenders, 1e-3)  # torchvision is far off on a few pairs in a million
 
 
 def _nms(device: str, count: int, overlapping: bool = False, with_mmcv: bool = True) -> Contest:

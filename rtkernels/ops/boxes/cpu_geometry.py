@@ -10,6 +10,7 @@ cuda_src/box.cuh does the same operations in the same order, so that both give t
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -58,7 +59,7 @@ def _cos_sin(angle: Value) -> tuple[Value, Value]:
     cos, sin = select(swapped, -odd, even), select(swapped, even, odd)
     results = [simd.Variable(select(quadrant >= 2.0, -value, value)) for value in (cos, sin)]
     huge = abs(angle) > OWN_ANGLES
-    with simd.when(simd.fold(huge, Value.__or__)):
+    with simd.when(simd.fold(huge, operator.or_)):
         for result, name in zip(results, ("cos", "sin"), strict=True):
             result.value = select(huge, simd.intrinsic(name, angle), result.value)
     return results[0].value, results[1].value

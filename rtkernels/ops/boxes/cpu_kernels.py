@@ -86,7 +86,7 @@ def _read(address: Value, dtype: str, indices: Sequence[Value], turn: Value) -> 
 
 class Tabulation(NamedTuple):
     boxes: int
-    count: int
+    length: int
     turn: float
     table: int
     order: int  # which box goes in each place, if `reordered`
@@ -96,8 +96,8 @@ class Tabulation(NamedTuple):
 @cpu_kernel(Tabulation)
 def tabulate(dtype: str, reordered: bool) -> Body:
     def body(task: Value, _: Value, given: Any) -> None:
-        table = Table(given.table, given.count)
-        for indices in _vectors(task, given.count):
+        table = Table(given.table, given.length)
+        for indices in _vectors(task, given.length):
             sources = [Pointer(given.order, "int64")[i] for i in indices] if reordered else indices
             box = _read(given.boxes, dtype, sources, given.turn)
             _scatter(table.boxes, indices, box)
@@ -112,7 +112,7 @@ def tabulate(dtype: str, reordered: bool) -> Body:
 class Aligned(NamedTuple):
     first: int
     second: int
-    count: int
+    length: int
     over_first: int
     turn: float
     ious: int  # or their gradient
@@ -124,7 +124,7 @@ class Aligned(NamedTuple):
 def aligned(first_dtype: str, second_dtype: str, backward: bool) -> Body:
     def body(task: Value, _: Value, given: Any) -> None:
         ious, over_first = Pointer(given.ious, first_dtype), given.over_first != 0
-        for indices in _vectors(task, given.count):
+        for indices in _vectors(task, given.length):
             first = _read(given.first, first_dtype, indices, given.turn)
             second = _read(given.second, second_dtype, indices, given.turn)
             if backward:
@@ -177,7 +177,7 @@ def pairwise(dtype: str) -> Body:
 class Scores(NamedTuple):
     address: int
     stride: int
-    count: int
+    length: int
     keys: int
 
 
@@ -186,7 +186,7 @@ def sort_keys(dtype: str) -> Body:
     """Integers that ascend as the scores descend, with the index in their low half. Not for float64."""
 
     def body(_task: Value, _worker: Value, given: Any) -> None:
-        for index in loop(0, given.count):
+        for index in loop(0, given.length):
             score = Pointer(given.address, dtype)[index * given.stride]
             size = select(score == score, abs(score).bits_as("int32"), 0x7FFFFFFF).to("int64")
             Pointer(given.keys, "int64")[index] = select(score < 0.0, size, -size) << 32 | index
@@ -198,7 +198,7 @@ class Suppression(NamedTuple):
     """The boxes in [top, bottom) that stand suppress later ones. Task t has the tile at left + t * TILE."""
 
     table: int  # best first; a suppressed box's area becomes NaN, so that scans pass over it
-    count: int
+    length: int
     order: int
     labels: int  # in the boxes' first order, or 0
     cut: float
@@ -211,10 +211,10 @@ class Suppression(NamedTuple):
 @cpu_kernel(Suppression)
 def suppress() -> Body:
     def body(task: Value, _: Value, given: Any) -> None:
-        table, queue = Table(given.table, given.count), on_stack(TILE + 1, "int64")
+        table, queue = Table(given.table, given.length), on_stack(TILE + 1, "int64")
         order, labels, keep = (Pointer(at, "int64") for at in (given.order, given.labels, given.keep))
         left = given.left + task * TILE
-        right = minimum(left + TILE, given.count)
+        right = minimum(left + TILE, given.length)
         for row in loop(given.top, given.bottom):
             with when(table.areas[row] >= 0.0):
                 with when(left == given.top):
