@@ -50,6 +50,12 @@ def _take_back_sequence(module: ModuleType) -> None:
     vars(collections).pop("Sequence", None)
 
 
+def _withdraw_detectron2() -> None:
+    # torch first: loading it imports `_detectron2`, which must not be half imported by then.
+    importlib.import_module("torch")
+    importlib.import_module("rtkernels.compat._detectron2").withdraw()
+
+
 class _Finder:
     def __init__(self) -> None:
         self.force = False
@@ -73,9 +79,7 @@ class _Finder:
                 raise ModuleNotFoundError(
                     f"{name} is hidden by rtkernels.compat.install(force=True)", name=name
                 )
-            from rtkernels.compat import _detectron2
-
-            return self._hooked(name, path, before=_detectron2.withdraw)
+            return self._hooked(name, path, before=_withdraw_detectron2)
         if name == _NEEDS_COLLECTIONS_SEQUENCE and not hasattr(collections, "Sequence"):
             return self._hooked(name, path, before=_lend_sequence, after=_take_back_sequence)
         if step := self.step_after(name):

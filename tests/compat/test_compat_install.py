@@ -60,8 +60,8 @@ def test_real_extensions_are_left_alone_until_forced(tmp_path):
         from rtkernels.compat import install
 
         install()
-        import torch
         import detectron2._C
+        import torch
         import MultiScaleDeformableAttention as attention
         from groundingdino.models.GroundingDINO import ms_deform_attn as dino
         from mmcv.ops import diff_iou_rotated as iou
