@@ -33,9 +33,12 @@ struct Axis {
       return;
     }
     if (BORDER == Border::wrap) position -= floor(position / extent) * extent;
+    const real unclamped = position;
     // Far enough out to miss the map or reach only its edge. fmax also turns NaN into a number.
     position = fmin(fmax(position, real(-RADIUS - 1)), extent + RADIUS);
-    const real whole = floor(position), fraction = position - whole;
+    const real whole = floor(position);
+    // A clamped map keeps the fraction however far out, since a filter's weights need not add up to a constant.
+    const real fraction = BORDER == Border::clamp ? fmax(unclamped - floor(unclamped), real(0)) : position - whole;
 #pragma unroll
     for (int tap = 0; tap < TAPS; ++tap) {
       const int step = tap + 1 - RADIUS;

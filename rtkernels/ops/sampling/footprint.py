@@ -24,10 +24,13 @@ def _axis_taps(filter: Filter, border: str, position: Value, size: Value) -> lis
         counts = (position >= -1.0) & (position <= extent) & (size > 0)
     elif border == "wrap":
         position = position - floor(position / extent) * extent
-    # Far enough out to miss the map or reach only its edge. It also makes NaN and huge values safe to convert.
+    unclamped = position
+    # Far enough out to miss the map or reach only its edge. It also makes NaN and huge values safe.
     position = clamp(position, -radius - 1.0, extent + float(radius))
     whole = floor(position)
     fraction, nearest_below = position - whole, whole.to("int32")
+    if border == "clamp":  # however far out, since a filter's weights need not add up to a constant
+        fraction = maximum(unclamped - floor(unclamped), 0.0)
     taps = []
     for step in range(1 - radius, radius + 1):
         index = nearest_below + step
