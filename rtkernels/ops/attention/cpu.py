@@ -11,14 +11,14 @@ import numpy as np
 from rtkernels.ops.attention import cpu_kernels as kernels
 from rtkernels.ops.attention.rules import Call
 from rtkernels.runtime.arrays import Array, from_numpy
-from rtkernels.runtime.cpu.fill import clear
 from rtkernels.runtime.cpu.kernel import CpuKernel
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
 from rtkernels.runtime.host import Host
 
 # A plane is worth copying to a dense buffer once each pixel is touched about this often.
 _TOUCHES_TO_PACK = 8
-_TOUCHES_TO_STAGE = 4
+_STRIP_PIXELS = 56
+_MOST_PACKED = 2**31  # elements of a plane; taps index them in 32 bits
 _LEAST_BAND = 8
 
 
@@ -39,6 +39,17 @@ def _parts(sizes: tuple[int, ...], points: tuple[int, ...], by_level: bool) -> A
     return from_numpy(np.array([(samples[a], samples[b], pixels[a], pixels[b]) for a, b in bounds], np.int64))
 
 
+@lru_cache(maxsize=16)
+def _encoder_order(sizes: tuple[int, ...]) -> Array:
+    """In an encoder each pixel is a query that samples around itself. Visiting all levels together,
+    down narrow strips of the image, keeps the pixels that they read in the second-level cache."""
+    strips, keys = max(1, round(max(sizes[1::2]) / _STRIP_PIXELS)), []
+    for height, width in zip(sizes[::2], sizes[1::2], strict=True):
+        y, x = (np.arange(height) + 0.5) / height, (np.arange(width) + 0.5) / width
+        keys.append((y[:, None] + np.floor(x * strips)).ravel())
+    return from_numpy(np.concatenate(keys).argsort(kind="stable").astype(np.int32))
+
+
 class _Work:
     def __init__(self, host: Host, call: Call, rows: Array) -> None:
         assert call.sizes is not None
@@ -50,7 +61,8 @@ class _Work:
         self.levels = _level_table(call.sizes, call.form.points)
         reference = call.reference.address if call.reference else 0
         inputs = call.locations.address, call.weights.address, reference, self.levels.address
-        self.common = (*inputs, self.queries, self.heads, rows.address)
+        self.order = _encoder_order(call.sizes) if self.queries == self.pixels else None
+        self.common = (*inputs, self.order.address if self.order else 0, self.queries, self.heads, rows.address)
 
     def read_values(
         self, get_kernel: Callable[..., CpuKernel], gradients: tuple[int, int, int] = (0, 0, 0)
@@ -58,49 +70,38 @@ class _Work:
         """Runs a `Sampling` kernel over every plane."""
         form, value, workers = self.call.form, self.call.value, self.workers
         pixels, heads, channels, queries = self.pixels, self.heads, self.channels, self.queries
-        if self.touches < _TOUCHES_TO_PACK * pixels or pixels * channels < 4096:
+        if self.touches < _TOUCHES_TO_PACK * pixels or not 4096 <= pixels * channels < _MOST_PACKED:
             tile = tile_for(queries, self.planes, workers)
-            layout = value.address, pixels * heads * channels, channels, heads * channels
-            arguments = kernels.Sampling._make((*self.common, *layout, 0, tile, *gradients))
-            get_kernel(form, value.dtype).run(self.planes * -(-queries // tile), workers, arguments)
+            arguments = kernels.Sampling._make((*self.common, value.address, pixels, 0, tile, *gradients))
+            get_kernel(form, False).run(self.planes * -(-queries // tile), workers, arguments)
             return
         # A few planes at a time, so that the copy is small and still in cache when it is read.
-        wave, plane_size = min(self.planes, workers), pixels * channels
-        packed = self.host.empty((wave, plane_size), form.real)
-        pack, kernel = kernels.pack(value.dtype, form.real, channels), get_kernel(form, form.real)
+        wave = min(self.planes, workers)
+        packed = self.host.empty((wave, pixels + 1, channels), form.real)
+        pack, kernel = kernels.pack(value.dtype, form.real, channels), get_kernel(form, True)
         for first in range(0, self.planes, wave):
-            planes = min(wave, self.planes - first)
-            tile = tile_for(pixels, planes, workers)
+            planes, tile = min(wave, self.planes - first), tile_for(pixels, 1, workers)
             packing = kernels.Packing(value.address, packed.address, pixels, heads, first, planes, tile)
-            pack.run(planes * -(-pixels // tile), workers, packing)
+            pack.run(-(-pixels // tile), workers, packing)
             tile = tile_for(queries, planes, workers)
-            layout = (
-                packed.address - first * plane_size * packed.itemsize,
-                heads * plane_size,
-                plane_size,
-                channels,
-            )
-            arguments = kernels.Sampling(*self.common, *layout, first, tile, *gradients)
+            arguments = kernels.Sampling(*self.common, packed.address, pixels, first, tile, *gradients)
             kernel.run(planes * -(-queries // tile), workers, arguments)
 
     def value_gradient(self) -> Array:
         form, host = self.call.form, self.host
-        gradient = host.empty(self.call.value.shape, form.value_dtype)
-        workers = max(self.workers, workers_for(4 * gradient.size, host.threads))
+        workers = max(self.workers, workers_for(4 * self.call.value.size, host.threads))
         by_level, band = split_planes(self.planes, len(form.points), self.channels, workers)
         parts, strips = _parts(self.sizes, form.points, by_level), self.planes * self.channels // band
-        sums = None
-        if form.value_dtype != form.real or self.touches >= _TOUCHES_TO_STAGE * self.pixels:
-            per_worker = not by_level and workers < strips
-            sums = host.empty((workers if per_worker else strips, self.pixels, band), form.real)
-            scratch = sums.address, per_worker
+        staged, per_worker = self.pixels * band < _MOST_PACKED, not by_level and workers < strips
+        if staged:
+            gradient = host.empty(self.call.value.shape, form.value_dtype)
+            sums = host.empty((workers if per_worker else strips, self.pixels + parts.shape[0], band), form.real)
         else:
-            clear(gradient, workers)
-            scratch = 0, False
+            sums = gradient = host.zeros(self.call.value.shape, form.real)
         layout = gradient.address, self.pixels, parts.address, parts.shape[0]
-        arguments = kernels.Scattering(*self.common, *layout, *scratch)
-        kernels.scatter(form, band).run(strips * parts.shape[0], workers, arguments)
-        return gradient
+        arguments = kernels.Scattering(*self.common, *layout, sums.address, per_worker)
+        kernels.scatter(form, band, staged).run(strips * parts.shape[0], workers, arguments)
+        return host.dense(gradient, form.value_dtype)
 
 
 def split_planes(planes: int, levels: int, channels: int, workers: int) -> tuple[bool, int]:

@@ -1,7 +1,7 @@
 """Attention's CPU kernels. One vector holds all the samples of a (query, head); a plane is an (image, head).
 
 Forward and the coordinate gradients split freely over queries. The value gradient is a second pass
-whose tasks own disjoint pixels or channels and visit queries in order: no atomics, and the same bits
+whose tasks own disjoint pixels or channels and visit queries in a fixed order: no atomics, and the same bits
 for any number of threads.
 """
 
@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 from rtkernels.ops.attention.rules import Form
 from rtkernels.ops.sampling.footprint import Footprint
-from rtkernels.ops.sampling.taps import Pixels, Taps
+from rtkernels.ops.sampling.taps import PackedPixels, Pixels, Taps
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer
-from rtkernels.runtime.cpu.simd import Value, constant, fma, loop, select, when
+from rtkernels.runtime.cpu.simd import Value, Variable, constant, fma, loop, select, when
 
 _PREFETCH_QUERIES = 8
+_PREFETCH_PIXELS = 16
 
 
 def sample_lanes(points: tuple[int, ...]) -> int:
@@ -32,13 +33,12 @@ class Sampling(NamedTuple):
     weights: int
     reference: int
     levels: int  # int32 [3, lanes]: each sample's level's width, height and first pixel
+    order: int  # int32: the order in which to visit an image's queries, or 0
     queries: int
     heads: int
     rows: int  # [B, Q, H, D]: the output, or its gradient
-    source: int
-    image_stride: int
-    head_stride: int
-    pixel_stride: int
+    source: int  # the values, or the planes that `pack` made of them
+    pixels: int
     first_plane: int
     tile: int  # queries in a task
     grad_locations: int
@@ -51,6 +51,7 @@ class Scattering(NamedTuple):
     weights: int
     reference: int
     levels: int
+    order: int
     queries: int
     heads: int
     rows: int
@@ -58,7 +59,7 @@ class Scattering(NamedTuple):
     pixels: int
     parts: int  # int64 [part_count, 4]: first sample, end sample, first pixel, end pixel
     part_count: int
-    sums: int  # scratch planes, or 0 to add straight into a zeroed grad_value
+    sums: int  # scratch planes, with a spare pixel before each part
     sums_per_worker: int  # else there is one per band of every plane
 
 
@@ -85,16 +86,26 @@ class _Samples:
     def _lanes_from(self, loaded: Value, picks: list[int]) -> Value:
         return loaded[picks + picks[-1:] * (self.lanes - self.count)].to(self.form.real)
 
-    def locate(self, query: Value, head: Value) -> Footprint:
-        """`query` counts over all images. Also sets `row`, `weights`, `offsets` and `per_offset`."""
+    def _query_at(self, turn: Value) -> Value:
+        query = Variable(turn)
+        with when(self.args.order != 0):
+            query.value = Pointer(self.args.order, "int32")[turn].to("int64")
+        return query.value
+
+    def own_row(self, address: Value, dtype: str, width: int, first: Any = 0, used: int | None = None) -> Pointer:
+        """Into this row of a [B, Q, H, width] array. Its rows lie too far apart for the hardware to prefetch."""
+        array = Pointer(address, dtype) + first
+        (array + self._later_row * width).prefetch(min(used or width, 128))
+        return array + self.row * width
+
+    def locate(self, image: Value, head: Value, turn: Value) -> Footprint:
+        """Moves to a query. Also sets `row`, `weights`, `offsets` and `per_offset`."""
         form, count, args = self.form, self.count, self.args
-        self.row = query * args.heads + head
-        ahead = args.heads * (_PREFETCH_QUERIES * count)
-        locations = Pointer(args.locations, form.location_dtype) + self.row * (2 * count)
-        weights = Pointer(args.weights, form.weight_dtype) + self.row * count
-        (locations + 2 * ahead).prefetch(2 * count)
-        (weights + ahead).prefetch(count)
-        pairs = locations.load(2 * count)
+        turns = turn, simd.minimum(turn + _PREFETCH_QUERIES, args.queries - 1)
+        query, later = (image * args.queries + self._query_at(turn) for turn in turns)
+        self.row, self._later_row = query * args.heads + head, later * args.heads + head
+        weights = self.own_row(args.weights, form.weight_dtype, count)
+        pairs = self.own_row(args.locations, form.location_dtype, 2 * count).load(2 * count)
         self.offsets = [self._lanes_from(pairs, list(range(axis, 2 * count, 2))) for axis in (0, 1)]
         self.weights = self._lanes_from(weights.load(count), list(range(count)))
         x, y = self._fused_positions(query) if form.reference_size else self._plain_positions()
@@ -128,33 +139,36 @@ class _Samples:
             ]
         return [fma(self.offsets[axis], self.per_offset[axis], centres[axis]) for axis in (0, 1)]
 
-    def channels(self, prefetch: int, first: Any = 0) -> Pointer:
+    def channels(self, first: Any = 0, count: int | None = None) -> Pointer:
         """This row of the output or its gradient."""
-        row = Pointer(self.args.rows, self.form.value_dtype) + self.row * self.form.channels + first
-        (row + self.args.heads * (_PREFETCH_QUERIES * self.form.channels)).prefetch(min(prefetch, 128))
-        return row
+        return self.own_row(self.args.rows, self.form.value_dtype, self.form.channels, first, count)
 
 
-def _tile(task: Value, args: Any, source_dtype: str) -> tuple[Pixels, Value, Value, Value]:
-    """The pixels, head and range of queries of a `Sampling` task."""
+def _tile(task: Value, args: Any, form: Form, packed: bool) -> tuple[Pixels, Value, Value, Value, Value]:
+    """The pixels, image, head and range of turns of a `Sampling` task."""
     tiles = (args.queries + args.tile - 1) // args.tile
-    plane, first = args.first_plane + task // tiles, task % tiles * args.tile
-    image, head = plane // args.heads, plane % args.heads
-    source = Pointer(args.source, source_dtype) + (image * args.image_stride + head * args.head_stride)
+    slot, first = task // tiles, task % tiles * args.tile
+    image, head = (args.first_plane + slot) // args.heads, (args.first_plane + slot) % args.heads
+    if packed:
+        start = Pointer(args.source, form.real) + (slot * (args.pixels + 1) + 1) * form.channels
+        source: Pixels = PackedPixels(start, form.channels)
+    else:
+        start = Pointer(args.source, form.value_dtype) + (image * args.pixels * args.heads + head) * form.channels
+        source = Pixels(start, args.heads * form.channels)
     end = simd.minimum(first + args.tile, args.queries)
-    return Pixels(source, args.pixel_stride), head, image * args.queries + first, image * args.queries + end
+    return source, image, head, first, end
 
 
 @cpu_kernel(Sampling)
-def sample(form: Form, source_dtype: str) -> Body:
+def sample(form: Form, packed: bool) -> Body:
     def body(task: Value, _: Value, args: Any) -> None:
-        source, head, first, end = _tile(task, args, source_dtype)
+        source, image, head, first, end = _tile(task, args, form, packed)
         samples = _Samples(form, args)
         taps = Taps(form.filter.taps**2, samples.lanes, form.channels, form.real)
-        for query in loop(first, end):
-            footprint = samples.locate(query, head)
-            taps.put(0, footprint.pixels(samples.start), footprint.weights(samples.weights))
-            taps.gather(source, 0, samples.count, samples.channels(form.channels))
+        for turn in loop(first, end):
+            footprint = samples.locate(image, head, turn)
+            taps.put(0, source.entries(footprint.pixels(samples.start)), footprint.weights(samples.weights))
+            taps.gather(source, 0, samples.count, samples.channels())
 
     return body
 
@@ -175,19 +189,19 @@ def _store_reference_gradient(samples: _Samples, by_position: list[Value], out: 
 
 
 @cpu_kernel(Sampling)
-def differentiate(form: Form, source_dtype: str) -> Body:
+def differentiate(form: Form, packed: bool) -> Body:
     """Gradients of everything but the values."""
 
     def body(task: Value, _: Value, args: Any) -> None:
-        source, head, first, end = _tile(task, args, source_dtype)
+        source, image, head, first, end = _tile(task, args, form, packed)
         samples = _Samples(form, args)
         count, lanes = samples.count, samples.lanes
         taps = Taps(form.filter.taps**2, lanes, form.channels, form.real)
-        for query in loop(first, end):
-            footprint = samples.locate(query, head)
-            taps.put(0, footprint.pixels(samples.start))
+        for turn in loop(first, end):
+            footprint = samples.locate(image, head, turn)
+            taps.put(0, source.entries(footprint.pixels(samples.start)))
             taps.project(
-                source, 0, lanes, min(lanes, rows.vector_lanes(form.real)), samples.channels(form.channels)
+                source, 0, lanes, min(lanes, rows.vector_lanes(form.real)), samples.channels()
             )
             by_weight, *slopes = footprint.interpolate(taps.dots(0, lanes))
             by_position = [slope * samples.weights for slope in slopes]
@@ -203,48 +217,43 @@ def differentiate(form: Form, source_dtype: str) -> Body:
                 (args.grad_locations, form.location_dtype, pairs),
                 (args.grad_weights, form.weight_dtype, by_weight[:count]),
             ):
-                out = Pointer(address, dtype) + samples.row * vector.lanes
-                (out + args.heads * (_PREFETCH_QUERIES * vector.lanes)).prefetch(vector.lanes)
-                out.store(vector)
+                samples.own_row(address, dtype, vector.lanes).store(vector)
 
     return body
 
 
 @cpu_kernel(Scattering)
-def scatter(form: Form, band: int) -> Body:
-    """The value gradient. A task owns `band` channels of some levels of a plane."""
+def scatter(form: Form, band: int, staged: bool) -> Body:
+    """The value gradient. A task owns `band` channels of some levels of a plane.
+
+    If `staged` it sums them in scratch and then writes them out; else it adds to a zeroed gradient.
+    """
 
     def body(task: Value, worker: Value, args: Any) -> None:
-        bands = form.channels // band
-        strip, part = task // args.part_count, Pointer(args.parts, "int64") + task % args.part_count * 4
-        first_sample, end_sample, first_pixel, end_pixel = (part[i] for i in range(4))
-        plane, channel = strip // bands, strip % bands * band
-        image, head = plane // args.heads, plane % args.heads
-        pixel_stride = args.heads * form.channels
-        out = Pointer(args.grad_value, form.value_dtype)
-        out += image * args.pixels * pixel_stride + head * form.channels + channel
-        staged = args.sums != 0
-        sums = (
-            Pointer(args.sums, form.real)
-            + select(args.sums_per_worker != 0, worker, strip) * args.pixels * band
-        )
-        with when(staged):
-            (sums + first_pixel * band).clear((end_pixel - first_pixel) * band)
-        target = Pixels(
-            Pointer(select(staged, sums.address, out.address), form.real), select(staged, band, pixel_stride)
-        )
+        bands, strip, part = form.channels // band, task // args.part_count, task % args.part_count
+        first_sample, end_sample, first_pixel, end_pixel = (Pointer(args.parts, "int64")[part * 4 + i] for i in range(4))
+        plane, channel, pixels = strip // bands, strip % bands * band, end_pixel - first_pixel
+        image, head, pixel_stride = plane // args.heads, plane % args.heads, args.heads * form.channels
+        out = Pointer(args.grad_value, form.value_dtype if staged else form.real)
+        out += (image * args.pixels + first_pixel) * pixel_stride + head * form.channels + channel
+        target = Pixels(out, pixel_stride)
+        if staged:
+            slot = select(args.sums_per_worker != 0, worker, strip)
+            spare = Pointer(args.sums, form.real) + (slot * (args.pixels + args.part_count) + first_pixel + part) * band
+            spare.clear((pixels + 1) * band)
+            target = PackedPixels(spare + band, band)
 
         samples = _Samples(form, args)
-        taps = Taps(form.filter.taps**2, samples.lanes, band, form.real)
-        for query in loop(image * args.queries, (image + 1) * args.queries):
-            footprint = samples.locate(query, head)
-            taps.put(0, footprint.pixels(samples.start), footprint.weights(samples.weights))
-            taps.scatter(target, first_sample, end_sample, samples.channels(band, channel))
+        taps, start = Taps(form.filter.taps**2, samples.lanes, band, form.real), samples.start - first_pixel
+        for turn in loop(0, args.queries):
+            footprint = samples.locate(image, head, turn)
+            taps.put(0, target.entries(footprint.pixels(start)), footprint.weights(samples.weights))
+            taps.scatter(target, first_sample, end_sample, samples.channels(channel, band))
 
-        with when(staged):
-            for pixel in loop(first_pixel, end_pixel):
-                (out + (pixel + 16) * pixel_stride).prefetch(min(band, 128))
-                rows.copy_row(out + pixel * pixel_stride, sums + pixel * band, band, form.real)
+        if staged:
+            for pixel in loop(0, pixels):
+                (out + (pixel + _PREFETCH_PIXELS) * pixel_stride).prefetch(min(band, 128))
+                rows.copy_row(out + pixel * pixel_stride, target.first + pixel * band, band, form.real)
 
     return body
 
@@ -254,14 +263,17 @@ def pack(dtype: str, real: str, channels: int) -> Body:
     """Copies planes out of [B, S, H, D], where one head's pixels would all fall in a few cache sets."""
 
     def body(task: Value, _: Value, args: Any) -> None:
-        slot, first = task % args.planes, task // args.planes * args.tile
-        plane, stride = args.first_plane + slot, args.heads * channels
-        source = Pointer(args.value, dtype) + (
-            plane // args.heads * args.pixels * stride + plane % args.heads * channels
-        )
-        packed = Pointer(args.packed, real) + slot * args.pixels * channels
-        for pixel in loop(first, simd.minimum(first + args.tile, args.pixels)):
-            (source + (pixel + 16) * stride).prefetch(min(channels, 128))
-            rows.copy_row(packed + pixel * channels, source + pixel * stride, channels, real)
+        stride, end = args.heads * channels, simd.minimum((task + 1) * args.tile, args.pixels)
+        # In short runs, so that neighbouring heads are read while their page is still at hand.
+        for first in loop(task * args.tile, end, _PREFETCH_PIXELS):
+            for slot in loop(0, args.planes):
+                image, head = (args.first_plane + slot) // args.heads, (args.first_plane + slot) % args.heads
+                source = Pointer(args.value, dtype) + (image * args.pixels * stride + head * channels)
+                spare = Pointer(args.packed, real) + slot * (args.pixels + 1) * channels
+                with when(first == 0):
+                    rows.clear_row(spare, channels)
+                for pixel in loop(first, simd.minimum(first + _PREFETCH_PIXELS, end)):
+                    (source + (pixel + _PREFETCH_PIXELS) * stride).prefetch(min(channels, 128))
+                    rows.copy_row(spare + (pixel + 1) * channels, source + pixel * stride, channels, real)
 
     return body

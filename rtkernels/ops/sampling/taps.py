@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from rtkernels.runtime.arrays import ITEMSIZE
 from rtkernels.runtime.cpu import rows
 from rtkernels.runtime.cpu.memory import Pointer, on_stack
 from rtkernels.runtime.cpu.simd import Value, Variable, constant, fma, loop, select, vector_of, when
@@ -16,15 +17,29 @@ class Pixels:
     def __init__(self, first: Pointer, stride: Any, channel_stride: Any = None) -> None:
         self.first, self.stride, self.channel_stride = first, stride, channel_stride
 
+    def entries(self, pixels: list[Value]) -> list[Value]:
+        """What a tap table holds for these pixels."""
+        return pixels
+
     def at(self, index: Value, channel: Any, elsewhere: Pointer | None = None) -> Pointer:
         """Index -1 gives `elsewhere`: a branch there would be mispredicted along every border."""
         start = self.first + (channel if self.channel_stride is None else self.channel_stride * channel)
-        pixel = start + index.to("int64") * self.stride
+        pixel = Pointer(start.address + index.to("int64") * (self.stride * ITEMSIZE[start.dtype]), start.dtype)
         return (
             pixel
             if elsewhere is None
             else Pointer(select(index < 0, elsewhere.address, pixel.address), pixel.dtype)
         )
+
+
+class PackedPixels(Pixels):
+    """Adjacent pixels after a spare one, which index -1 reaches by itself: a tap then needs no arithmetic."""
+
+    def entries(self, pixels: list[Value]) -> list[Value]:
+        return [pixel * self.stride for pixel in pixels]
+
+    def at(self, index: Value, channel: Any, elsewhere: Pointer | None = None) -> Pointer:
+        return self.first + channel + index
 
 
 def _product(left: list[Value], right: list[Value]) -> Value:
