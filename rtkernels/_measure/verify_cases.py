@@ -34,7 +34,7 @@ class Case:
         raise NotImplementedError
 
     def smaller(self) -> Iterator[Self]:
-        """Neighbours to try when this one fails. Those that need no new kernel come first."""
+        """Simpler cases to try when this one fails. They run the same compiled kernels."""
         return iter(())
 
     def __str__(self) -> str:
@@ -56,6 +56,8 @@ class Case:
         return str(self.dtype).removeprefix("torch.")
 
     def _fewer(self, *names: str) -> Iterator[Self]:
+        if self.order or self.placement != "inside":
+            yield replace(self, order=0, placement="inside")
         for name in names:
             count = getattr(self, name)
             for less in sorted({1, *(count - (count >> shift) for shift in range(1, count.bit_length()))}):

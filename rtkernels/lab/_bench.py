@@ -82,7 +82,10 @@ class _Race:
             if subject := self.sound.get(baseline.name):
                 with rtkernels.backend("emulator"):
                     kernels = self._emulated(subject)
-                self._describe_kernels(baseline, kernels) if kernels else self.rows.remove(baseline)
+                if kernels:
+                    self._describe_kernels(baseline, kernels)
+                else:
+                    self.rows.remove(baseline)
             return
         runs = {
             name: partial(
@@ -157,7 +160,7 @@ def _compare(
                 bar.set_description(f"{label}: {name}", refresh=False)
                 race.enter(name, subject)
                 bar.update()
-            bar.set_description(f"{label}: timing")
+            bar.set_description(f"{label}: timing", refresh=False)
             race.finish(seconds)
             bar.update()
             rows += race.rows
@@ -187,6 +190,19 @@ def bench(
     return _compare(_named(contenders), inputs, reference, backward, device, seconds)
 
 
+def _built(variant: Any, chosen: dict[str, Any]) -> Any:
+    macros = {key: value for key, value in chosen.items() if key.isupper()}
+    launch = {key: value for key, value in chosen.items() if key not in macros}
+    try:
+        return (
+            variant._changed(macros=macros, launch=launch)
+            if isinstance(variant, Variant)
+            else variant(**chosen)
+        )
+    except Exception as error:  # a combination that is not valid is a result too
+        return error
+
+
 def tune(
     variant: Variant | Callable[..., Any],
     space: Mapping[str, Iterable[Any]],
@@ -212,15 +228,7 @@ def tune(
     combinations = [
         dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())
     ]
-    for chosen in progress(combinations, "compiling"):
-        name = ", ".join(f"{key}={value}" for key, value in chosen.items())
-        try:
-            if isinstance(variant, Variant):
-                macros = {key: value for key, value in chosen.items() if key.isupper()}
-                launch = {key: value for key, value in chosen.items() if key not in macros}
-                named[name] = variant._changed(macros=macros, launch=launch)
-            else:
-                named[name] = variant(**chosen)
-        except Exception as error:  # a combination that is not valid is a result too
-            named[name] = error
+    with progress(combinations, "compiling") as steps:
+        for chosen in steps:
+            named[", ".join(f"{key}={value}" for key, value in chosen.items())] = _built(variant, chosen)
     return _compare(named, inputs, reference, backward, device, seconds)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from rtkernels.lab._subject import Generated, Given, Subject
 from rtkernels.lab._variant import Variant
 from rtkernels.runtime import route
 
+_status = cache(status)
 _ODD_SIZES = (3, 31, 32, 33, 255, 256, 257, 1025)
 # Many samples on few pixels, for long enough that the host's threads collide.
 _CONTENTION: dict[str, Case] = {
@@ -75,8 +77,8 @@ def _stages(subject: Subject, remarks: list[str]) -> list[_Stage]:
     elif not isinstance(given, Function) and not (is_variant and given._changes_cuda):
         stages.append(_Stage("cpu", "cpu", subject))
     if has_cuda or isinstance(given, Function):
-        emulator = status("emulator")
-        stages += [_Stage(name, name, subject) for name in ("emulator", "cuda") if status(name).works]
+        emulator = _status("emulator")
+        stages += [_Stage(name, name, subject) for name in ("emulator", "cuda") if _status(name).works]
         if not stages:
             raise RuntimeError(f"there is no GPU to run {subject.name} on, and {emulator.remark}")
         if not emulator.works:

@@ -117,7 +117,7 @@ def _by_level(host: Host, rois: Array, real: str, pooling: roi_rules.Pooling, im
     """Each level's rows, their boxes, and the settings to pool them with."""
     boxes = _read(host, rois, real)
     for row in np.flatnonzero(~(np.isfinite(boxes).all(1) & (boxes[:, 0] > -1) & (boxes[:, 0] < images))):
-        raise roi_rules.bad_roi(row, boxes[row].tolist(), images)
+        raise roi_rules.bad_roi(int(row), boxes[row].tolist(), images)
     sides = np.sqrt(np.maximum(boxes[:, 3].astype(np.float64) * boxes[:, 4], 0))
     levels = np.log2(sides / pooling.finest_scale + 1e-6).clip(0, len(pooling.scales) - 1).astype(int)
     rows = [np.flatnonzero(levels == level) for level in range(len(pooling.scales))]

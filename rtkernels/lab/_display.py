@@ -5,7 +5,10 @@ from __future__ import annotations
 import html
 import importlib
 import io
-from collections.abc import Iterable, Sequence
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -21,8 +24,46 @@ def require(module: str) -> Any:
         raise ImportError(f"this needs {package}: `pip install {package}` (rtkernels' lab extra)") from error
 
 
-def progress(items: Iterable[Any] | None, label: str, total: int | None = None) -> Any:
-    return tqdm(items, label, total, leave=False, delay=0.5)
+def ipython() -> Any:
+    """The running shell, or None."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+class _NotebookLine:
+    """A stream whose latest line is shown in place. Text on stderr would stay in the saved notebook."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def write(self, text: str) -> None:
+        from IPython.display import display
+
+        shown = {"text/plain": text.strip()}
+        if self._handle is not None:
+            self._handle.update(shown, raw=True)
+        elif text.strip():
+            self._handle = display(shown, raw=True, display_id=True)
+
+    def flush(self) -> None:
+        pass
+
+
+_one_bar = threading.Lock()
+
+
+@contextmanager
+def progress(items: Iterable[Any] | None, label: str, total: int | None = None) -> Iterator[Any]:
+    """A tqdm bar, which appears if the work takes a while and goes when it is done. Inner ones are silent."""
+    outermost = _one_bar.acquire(blocking=False)
+    file = _NotebookLine() if hasattr(ipython(), "kernel") else None
+    try:
+        with tqdm(items, label, total, leave=False, file=file, disable=not outermost, delay=0.5) as bar:
+            yield bar
+    finally:
+        if outermost:
+            _one_bar.release()
 
 
 def preformatted(text: str) -> str:

@@ -107,6 +107,8 @@ class Kernel:
             raise ValueError(
                 f"the source defines {found}; expected {name or 'one kernel, or a name to choose'}"
             )
+        if re.search(r"template\s*<[^;{]*>\s*__global__", source):
+            raise ValueError(f"a kernel cannot be a template; use macros, or {_GENERIC} for the arrays' type")
         self.name = name or names[0]
         self._source, self._macros = str(source), dict(macros or {})
         own = _GENERIC in self._macros or re.search(rf"(using|define)\s+{_GENERIC}\b|{_GENERIC}\s*;", source)

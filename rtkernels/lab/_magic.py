@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
+from rtkernels.lab._display import ipython
 from rtkernels.lab._kernel import Kernel, entries
 
 
@@ -25,6 +25,5 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def register_if_in_ipython() -> None:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if shell is not None:
+    if (shell := ipython()) is not None:
         load_ipython_extension(shell)

@@ -111,7 +111,7 @@ def show_points(
         points, areas = (x if len(queries) > 1 else x[0] for x in (locations[level], sizes[level]))
         for index, group in enumerate(groups):
             x, y = points[index].reshape(-1, 2).T
-            dots = 3 + 130 * areas[index].ravel() / largest
+            dots = 2 + 100 / math.sqrt(len(queries)) * areas[index].ravel() / largest
             axes.scatter(x, y, dots, f"C{index % 10}", edgecolors="black", linewidths=0.5, label=group)
         axes.set(xlim=(0, 1), ylim=(1, 0), aspect=shown.shape[2] / shown.shape[3])
         share = sizes[level].sum() / total
@@ -155,7 +155,7 @@ def show_boxes(
     chosen = [row for row, index in enumerate(rois[:, 0].tolist()) if int(index) == batch]
     shown, (bins_down, bins_across) = chosen[:_MOST_CROPS], crops.shape[2:]
     crop_height = min(2.0, 8 / max(len(shown), 1) * bins_down / bins_across) + 0.3
-    heights = [min(8, 8 * images.shape[2] / images.shape[3]), *([crop_height] if shown else [])]
+    heights = [min(5.5, 8 * images.shape[2] / images.shape[3]), *([crop_height] if shown else [])]
     picture = figure(8, sum(heights))
     grid = picture.add_gridspec(len(heights), max(len(shown), 1), height_ratios=heights)
     axes = picture.add_subplot(grid[0, :])

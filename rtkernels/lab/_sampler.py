@@ -70,10 +70,12 @@ class Sampler(Scope):
             raise ValueError(
                 f"border is {border!r}; expected one of {_BORDERS}, or a pair of them for x and y"
             )
-        self._distance = require("sympy").Symbol("d", nonnegative=True)
-        self._expression = _expression(weight, self._distance)
-        self._radius, self._borders = float(radius), borders
-        self._profile = profile = Profile(self._expression, self._distance, self._radius)
+        self._distance: Any = require("sympy").Symbol("d", nonnegative=True)
+        self._expression: Any = _expression(weight, self._distance)
+        self._radius: float = float(radius)
+        self._borders: tuple[Any, ...] = borders
+        profile = Profile(self._expression, self._distance, self._radius)
+        self._profile: Profile = profile
         filter = Filter(
             len(profile.steps), borders[0], borders[1], profile.cuda(), profile.traced, self._read
         )

@@ -57,6 +57,10 @@ def _places(text: str) -> list[tuple[str, int]]:
 
 
 def _compile_message(log: str, edited: Mapping[str, str]) -> str:
+    if "Assembler messages" in log:
+        return (
+            f"the emulator cannot run inline PTX; put it under `#ifdef __CUDACC__`, with C beside it\n{log}"
+        )
     errors = [(m[1], int(m[2]), m[3]) for m in _ERROR.finditer(log)]
     parts = [f"{file}, line {n}: {what}{_quoted(file, n, edited)}" for file, n, what in errors[:_MOST_ERRORS]]
     if errors and errors[0][0] not in edited:  # inside a template, perhaps, that the user's line instantiates

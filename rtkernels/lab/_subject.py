@@ -127,7 +127,7 @@ class Subject:
         own = getattr(given, "_operator", None) or (self.scope and getattr(given, "__name__", None))
         self.operator: str = own or built_in_name(given) or built_in_name(reference) or like
         self.families: tuple[Family, ...] = (FAMILY_OF[self.operator],) if self.operator else ()
-        if self.scope is given and not own:  # a whole sampler
+        if isinstance(given, Scope) and not own:  # a whole sampler
             self.operator = self.operator or "ms_deform_attn"
             self.families = given._families if reference is None else (FAMILY_OF[self.operator],)
 

@@ -148,12 +148,15 @@ class Variant(Scope):
         except (CompileError, KernelFault) as error:
             raise explained(error, self._edited) from None
 
+    def _keywords(self) -> dict[str, Any]:
+        changes = {"macros": self._changes.macros, "launch": self._changes.tuning}
+        return {**changes, "forward": self._forward, "backward": self._backward}
+
     def _changed(self, **changes: Any) -> Variant:
         """A copy with other keyword arguments. Macros and launch parameters are added to its own."""
-        own = {"forward": self._forward, "backward": self._backward}
-        macros = {**self._changes.macros, **changes.pop("macros", {})}
-        launch = {**self._changes.tuning, **changes.pop("launch", {})}
-        return Variant(self._operator, self._changes.sources, macros=macros, launch=launch, **own | changes)
+        own = self._keywords()
+        added = {key: own[key] | changes.get(key, {}) for key in ("macros", "launch")}
+        return Variant(self._operator, self._changes.sources, **own | changes | added)
 
     @property
     def launch(self) -> dict[str, int]:
@@ -164,6 +167,10 @@ class Variant(Scope):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._block():
             return getattr(rtkernels, self._operator)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Rebuilt from its description, since its route means nothing in another process."""
+        return partial(Variant, name=self.name, **self._keywords()), (self._operator, self._changes.sources)
 
     def __repr__(self) -> str:
         return f"<Variant of {self._operator}: {self.name}>"

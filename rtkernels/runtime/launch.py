@@ -45,6 +45,13 @@ def _converter(parameter: source.Parameter) -> Callable[[Any], Any]:
             raise TypeError("got a read-only array for a pointer that is not const")
         return np.uint64(array.address)
 
+    def bfloat16(value: Any) -> Any:
+        """NumPy has no such type, so it goes as its bits."""
+        bits = int(np.float32(value + 0.0).view(np.uint32))
+        return np.uint16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+
+    if dtype == "bfloat16" and not parameter.pointer:
+        return bfloat16
     stored = np.dtype("uint64" if parameter.pointer else dtype)
     scalar = stored.type
     low, high = (np.iinfo(stored).min, np.iinfo(stored).max) if stored.kind in "iu" else (0, 1)

@@ -100,7 +100,8 @@ def signature(text: str, entry: str, macros: Mapping[str, object]) -> tuple[Para
         return word
 
     def parse(declaration: str) -> Parameter:
-        kind, name = re.split(r"(?=\b\w+$)", declaration.strip())
+        as_pointer = re.sub(r"(\w+)\s*\[\w*\]$", r"* \1", declaration.strip())
+        kind, name, *_ = *re.split(r"(?=\b\w+$)", as_pointer), "unnamed"
         as_list = _LIST.search(kind)
         kind = as_list[1] if as_list else kind
         words = re.findall(r"\w+", kind.partition("*")[0])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from lab_helpers import ATTENTION, STORE, before_the_store
+from lab_helpers import ATTENTION, before_the_store
 
 import rtkernels
 from rtkernels import lab
@@ -53,7 +53,6 @@ def test_the_emulator_is_never_timed_even_behind_a_function():
 
 def test_tune_sweeps_macros_and_launch_shapes_and_rejects_what_is_wrong():
     source = before_the_store("if (SKIP) continue;")
-    assert source.count(STORE) == 1
     variant = lab.Variant(rtkernels.ms_deform_attn, source, macros={"SKIP": 0})
     space = {"SKIP": [0, 1], "attention_forward_threads": [64, 50]}
     results = lab.tune(variant, space, inputs=ATTENTION.call(), device="cpu")

@@ -79,6 +79,24 @@ def test_a_function_returns_the_callers_kind_of_array_and_has_gradients(trainabl
         gradient.sum().backward()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_numbers_and_arithmetic_follow_a_half_type(dtype):
+    axpy = lab.Kernel("__global__ void axpy(scalar_t a, const scalar_t x[], scalar_t* y) { *y += a * *x; }")
+    y = torch.ones(1, dtype=dtype)
+    axpy(1.5, 3 * y, y, threads=1)
+    assert y.item() == 5.5
+
+
+def test_what_cannot_be_launched_says_why():
+    with pytest.raises(ValueError, match="cannot be a template"):
+        lab.Kernel("template <class T> __global__ void fill(T* out) {}")
+    with pytest.raises(TypeError, match="cannot pass `float4"):
+        lab.Kernel("__global__ void fill(float4* out) {}")
+    lane = lab.Kernel('__global__ void lane(int* out) { asm("mov.u32 %0, %%laneid;" : "=r"(*out)); }')
+    with pytest.raises(lab.CompileError, match="cannot run inline PTX"):
+        lane(np.zeros(1, np.int32))
+
+
 def test_backward_may_be_python_or_missing(cube):
     x = torch.tensor([2.0], requires_grad=True)
     cube.function(**RULES, backward=lambda grad_y, y, x: 3 * grad_y * y / x)(x, 1.0).backward()

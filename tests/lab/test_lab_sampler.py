@@ -127,6 +127,14 @@ def test_lanczos_is_finite_where_its_formula_is_not():
     assert torch.autograd.grad(sample, location)[0].isfinite().all()
 
 
+def test_far_outside_a_clamped_map_the_weights_still_follow_the_position(device):
+    sampler = lab.Sampler(lambda d: 1 - d**2, 1, "clamp")
+    location = torch.tensor([40.75, -30.0], device=device).view(1, 1, 1, 1, 1, 2)
+    ones = torch.ones(1, 1, 1, 1, device=device)
+    sample = sampler.ms_deform_attn(ones, [(1, 1)], location, ones[None])
+    assert sample.item() == (2 - 0.25**2 - 0.75**2) * (2 - 2 * 0.5**2)
+
+
 def test_a_block_changes_the_filter_everywhere_but_in_the_discrete_read():
     sampler, call, discrete = lab.Sampler(cubic, 2), ATTENTION.call(), Attention(form="discrete").call()
     with sampler:

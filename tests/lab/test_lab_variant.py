@@ -1,5 +1,6 @@
 import copy
 import inspect
+import pickle
 import re
 
 import numpy as np
@@ -34,6 +35,7 @@ def test_making_it_again_never_serves_stale_code(doubled):
     text = str(before_the_store("sum.add(2, Strip(sum));"))  # plain text finds its file too
     torch.testing.assert_close(call.run(lab.Variant("ms_deform_attn", text)), 3 * call.run())
     torch.testing.assert_close(call.run(doubled), 2 * call.run())
+    torch.testing.assert_close(call.run(pickle.loads(pickle.dumps(doubled))), 2 * call.run())
 
 
 def test_a_block_reaches_a_whole_model_and_no_other_operator(doubled):
@@ -71,7 +73,7 @@ def test_box_operators_have_variants_too():
     with emulator.dry_run() as launches:
         Overlap().call().run(variant)
     assert [block for _, block in launches] == [(32, 1, 1)]
-    assert list(lab.Variant(rtkernels.nms_rotated)._kernels())
+    assert "nms_sweep" in [kernel.entry for kernel in lab.Variant(rtkernels.nms_rotated)._kernels()]
 
 
 @pytest.mark.parametrize("has_nvrtc", [True, False])

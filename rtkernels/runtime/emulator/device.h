@@ -147,6 +147,12 @@ struct __nv_bfloat16 {
   }
   operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
+#define UPDATES(T)                                          \
+  inline T& operator+=(T& x, float y) { return x = x + y; } \
+  inline T& operator-=(T& x, float y) { return x = x - y; } \
+  inline T& operator*=(T& x, float y) { return x = x * y; } \
+  inline T& operator/=(T& x, float y) { return x = x / y; }
+UPDATES(__half) UPDATES(__nv_bfloat16)
 typedef __half half;
 typedef __nv_bfloat16 nv_bfloat16;
 inline float __half2float(__half x) { return x; }
