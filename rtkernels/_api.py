@@ -13,7 +13,10 @@ Tensor = TypeVar("Tensor")  # a torch tensor, a NumPy array or a CuPy array
 
 def _adapter(array: Any) -> Any:
     # Import statements, since torch.compile can follow those and not importlib.
-    if hasattr(array, "__torch_function__"):
+    import numpy
+
+    # While torch.compile traces, a NumPy array has this attribute too.
+    if hasattr(array, "__torch_function__") and not isinstance(array, numpy.ndarray):
         import rtkernels.torch.functional as tensors
 
         return tensors

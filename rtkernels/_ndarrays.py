@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rtkernels._untraced import untraced
 from rtkernels.ops import attention, boxes, roi_align
 from rtkernels.ops.attention.rules import flatten_points, flatten_shapes
 from rtkernels.ops.boxes.rules import make_threshold
@@ -47,6 +48,7 @@ def _shapes(shapes: Any) -> attention.Shapes:
     )
 
 
+@untraced
 def ms_deform_attn(
     value: Any, shapes: Any, locations: Any, weights: Any, points: Sequence[int], method: str
 ) -> Any:
@@ -59,6 +61,7 @@ def ms_deform_attn(
     return host.native(attention.forward(host, call))
 
 
+@untraced
 def ms_deform_attn_fused(value: Any, shapes: Any, reference: Any, offsets: Any, logits: Any) -> Any:
     value, reference = _view("value", value), _view("reference_points", reference)
     host, samples = _host(value), (_view("sampling_offsets", offsets), _view("attention_logits", logits))
@@ -67,18 +70,21 @@ def ms_deform_attn_fused(value: Any, shapes: Any, reference: Any, offsets: Any, 
     )
 
 
+@untraced
 def roi_align_rotated(features: list[Any], rois: Any, settings: tuple[Any, ...], box_grad: bool) -> Any:
     maps, rois = [_view("input", feature) for feature in features], _view("rois", rois)
     host = _host(maps[0] if maps else rois)
     return host.native(roi_align.forward(host, maps, rois, make_pooling(*settings)))
 
 
+@untraced
 def box_iou_rotated(bboxes1: Any, bboxes2: Any, mode: str, aligned: bool, clockwise: bool) -> Any:
     first, second = _view("bboxes1", bboxes1), _view("bboxes2", bboxes2)
     host = _host(first)
     return host.native(boxes.iou(host, first, second, mode, aligned, clockwise))
 
 
+@untraced
 def nms_rotated(
     dets: Any, scores: Any, iou_threshold: float, labels: Any, clockwise: bool
 ) -> tuple[Any, Any]:

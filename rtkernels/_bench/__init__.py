@@ -5,3 +5,4 @@ build each row's inputs and contenders. It leaves out the peers, or rows, that c
 """
 
 SUITES = ("attention", "roi", "boxes", "forms", "filters", "startup", "onnx", "models")
+DEFAULT_SUITES = SUITES[:3]  # those with peers; the others take several times as long

@@ -54,7 +54,7 @@ def memory_bytes_per_millisecond(device: str) -> float:
 
 
 def floor_notes(call: Call, taps_per_output: int, training: bool, device: str) -> dict[str, float]:
-    """Every array moved once (of the features, only pixels that are read), and every tap loaded once a pass."""
+    """Each array moved once (of the features, only the pixels read), and each tap loaded once a pass."""
     output = call.run()
     maps = call.args[0] if isinstance(call.args[0], list) else [call.args[0]]
     gradients = call.training_step(torch.ones_like(output))()[1:]

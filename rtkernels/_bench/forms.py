@@ -58,12 +58,12 @@ def _boxes(device: str, training: bool) -> Contest:
 
 def _tiny(device: str) -> Contest:
     """On a GPU these are bound by the host, so they give its time per call."""
-    small = {"levels": ((4, 4), (2, 2)), "images": 1, "queries": 4, "heads": 2}
+    small: dict[str, Any] = {"levels": ((4, 4), (2, 2)), "images": 1, "queries": 4, "heads": 2}
     calls = {
         "attention": attention(**small),
         "fused": attention(**small, fused=True),
         "roi": roi(2, channels=8, side=16),
-    }  # type: ignore[arg-type]
+    }
     return _compare(calls, device, False)
 
 

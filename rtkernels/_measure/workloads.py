@@ -85,7 +85,7 @@ def attention(
     points: Any = 4,
     fused: bool = False,
 ) -> Call:
-    """With `queries` None, an encoder: each pixel samples around itself. `points` may be one count per level."""
+    """Without `queries`, an encoder: each pixel samples around itself. `points` may be per level."""
     random = torch.Generator().manual_seed(0)
     counts = [points] * len(levels) if isinstance(points, int) else list(points)
     extents = torch.tensor([(w, h) for h, w in levels]).repeat_interleave(torch.tensor(counts), 0)

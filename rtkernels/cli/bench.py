@@ -16,17 +16,23 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from rtkernels._bench import SUITES
+from rtkernels._bench import DEFAULT_SUITES, SUITES
 from rtkernels._files import write_whole
 from rtkernels.cli import CommandError
 
-_PACKAGES = "torch numba cupy-cuda13x cupy-cuda12x torchvision mmcv torch-ms-deform-attn deformops onnxruntime transformers"
+_PACKAGES = (
+    "torch numba cupy-cuda13x cupy-cuda12x torchvision mmcv torch-ms-deform-attn deformops "
+    "onnxruntime transformers"
+)
 _LINE = "{:<38} {:<28} {:>10} {:>8} {:>8} {:>8}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "only", nargs="*", metavar="NAME", help=f"suites ({', '.join(SUITES)}) or the first words of rows"
+        "only",
+        nargs="*",
+        metavar="NAME",
+        help=f"suites ({', '.join(SUITES)}) or the first words of rows; default: {' '.join(DEFAULT_SUITES)}",
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
     parser.add_argument("--threads", type=int, help="default: torch's")
@@ -56,7 +62,7 @@ def _machine(device: str) -> dict[str, Any]:
 
 def _chosen_rows(only: list[str], device: str) -> dict[str, Callable[[], Any]]:
     rows, unmatched = {}, set(only)
-    for suite in only if only and set(only) <= set(SUITES) else SUITES:
+    for suite in DEFAULT_SUITES if not only else only if set(only) <= set(SUITES) else SUITES:
         for name, build in importlib.import_module(f"rtkernels._bench.{suite}").contests(device).items():
             matches = {word for word in only if word == suite or f"{name} ".startswith(f"{word} ")}
             unmatched -= matches
@@ -113,9 +119,7 @@ def run(args: argparse.Namespace) -> int:
 
     show = (lambda text: None) if args.json == "-" else tqdm.write
     report: dict[str, Any] = {"format": 1, "machine": _machine(device), "rows": []}
-    show(
-        f"{report['machine']['device']}, {torch.get_num_threads()} threads. Ratios are times over a row's first."
-    )
+    show(f"{report['machine']['device']}, {torch.get_num_threads()} threads. Ratios are to a row's first.")
     show(_LINE.format("row", "contender", "ms", "ratio", "peak MB", "differs", "").rstrip())
     for name, build in (progress := tqdm(rows.items(), leave=False, disable=None, unit="row")):
         progress.set_description(name)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rtkernels._untraced import untraced
 from rtkernels.ext._exchange import Exchange
 from rtkernels.ops import attention
 from rtkernels.ops.attention.rules import Call
@@ -24,6 +25,7 @@ def _checked(arrays: Exchange) -> Call:
     return attention.plain(arrays.host, value, shapes, locations, weights, level_starts=starts)
 
 
+@untraced
 def ms_deform_attn_forward(
     value: Any,
     value_spatial_shapes: Any,
@@ -42,6 +44,7 @@ def ms_deform_attn_forward(
         return arrays.give(attention.forward(arrays.host, _checked(arrays)))
 
 
+@untraced
 def ms_deform_attn_backward(
     value: Any,
     value_spatial_shapes: Any,

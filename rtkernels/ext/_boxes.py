@@ -3,11 +3,13 @@
 from math import prod
 from typing import Any
 
+from rtkernels._untraced import untraced
 from rtkernels.ext._exchange import Exchange
 from rtkernels.ops import boxes, checks
 from rtkernels.ops.boxes import rules
 
 
+@untraced
 def box_iou_rotated(boxes1: Any, boxes2: Any, ious: Any, mode_flag: int, aligned: bool) -> None:
     """Overwrites `ious` with `rtkernels.box_iou_rotated`: IoU for `mode_flag` 0, IoF for 1.
 
@@ -28,6 +30,7 @@ def box_iou_rotated(boxes1: Any, boxes2: Any, ious: Any, mode_flag: int, aligned
         )
 
 
+@untraced
 def nms_rotated(
     dets: Any, scores: Any, order: Any, dets_sorted: Any, labels: Any, iou_threshold: float, multi_label: bool
 ) -> Any:

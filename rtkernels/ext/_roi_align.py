@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from rtkernels._untraced import untraced
 from rtkernels.ext._exchange import Exchange
 from rtkernels.ops import checks, roi_align
 from rtkernels.ops.roi_align import rules
@@ -23,6 +24,7 @@ def _taking_sample_num(function: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
+@untraced
 @_taking_sample_num
 def roi_align_rotated_forward(
     input: Any,
@@ -46,6 +48,7 @@ def roi_align_rotated_forward(
         checks.deliver(arrays.host, result, arrays.destination("output", result.shape))
 
 
+@untraced
 @_taking_sample_num
 def roi_align_rotated_backward(
     grad_output: Any,

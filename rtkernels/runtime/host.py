@@ -16,7 +16,8 @@ from rtkernels.runtime.route import resolve
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
-_SmallBuffer = ctypes.c_char * 8192
+_SMALL_BYTES = 8192
+_SmallBuffer = ctypes.c_char * (_SMALL_BYTES + _CACHE_LINE)
 
 if hasattr(mmap, "MADV_HUGEPAGE"):
     _madvise = ctypes.CDLL(None).madvise
@@ -66,7 +67,7 @@ class Host:
     def scratch(self, count: int, dtype: str) -> Array:
         """CPU memory for a kernel's own use. For a small buffer, a framework's allocator is too slow."""
         size = count * ITEMSIZE[dtype]
-        if size > _SmallBuffer._length_ - _CACHE_LINE:
+        if size > _SMALL_BYTES:
             return self.empty((count,), dtype)
         memory = _SmallBuffer()
         address = ctypes.addressof(memory)

@@ -52,7 +52,7 @@ def _converter(parameter: source.Parameter) -> Callable[[Any], Any]:
 
     if dtype == "bfloat16" and not parameter.pointer:
         return bfloat16
-    stored = np.dtype("uint64" if parameter.pointer else dtype)
+    stored: Any = np.dtype("uint64" if parameter.pointer else dtype)
     scalar = stored.type
     low, high = (np.iinfo(stored).min, np.iinfo(stored).max) if stored.kind in "iu" else (0, 1)
 

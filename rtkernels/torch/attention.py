@@ -102,7 +102,8 @@ def _register(name: str, arguments: str, make_call: Any, fake: Any, differentiab
         return attention.forward(*make_call(*inputs)).owner
 
     def gradients(grad_output: Tensor, needs: list[bool], *inputs: Any) -> list[Tensor]:
-        found = attention.backward(*make_call(*inputs), view(grad_output), needs)
+        host, call = make_call(*inputs)
+        found = attention.backward(host, call, view(grad_output), needs)
         return [tensor_of(gradient) for gradient in found if gradient is not None]
 
     def fake_gradients(grad_output: Tensor, needs: list[bool], *inputs: Any) -> list[Tensor]:

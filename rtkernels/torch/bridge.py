@@ -81,7 +81,7 @@ def _no_second_derivative(*_: Any) -> NoReturn:
     )
 
 
-def _hide_from_dynamo(kernel: Callable[..., Any]) -> None:
+def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """After a graph break, dynamo would trace into the kernel, and free arrays known only by their address.
 
     `torch.compiler.disable` does this too, but imports dynamo, which takes seconds, and slows every call.
@@ -89,6 +89,7 @@ def _hide_from_dynamo(kernel: Callable[..., Any]) -> None:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 def register(
@@ -103,7 +104,7 @@ def register(
     `backward=None` is for integer results, and spares each call autograd's Python layer.
     """
     name = library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-    _hide_from_dynamo(kernel)
+    hidden_from_dynamo(kernel)
     for key in ("CPU", "CUDA"):
         library.impl(name, kernel, key)
     torch.library.register_fake(f"rtkernels::{name}", joining_onnx_export(fake), lib=library)

@@ -36,7 +36,7 @@ def uses_reference(names: Sequence[str], tensors: Sequence[Any]) -> bool:
     return False
 
 
-def _levels(shapes: Any) -> tuple[Tensor | None, list[int]]:
+def _levels(shapes: Any) -> tuple[Tensor | None, list[Any]]:
     if isinstance(shapes, Tensor):
         return shapes, []
     sizes = flatten_shapes(shapes)

@@ -81,7 +81,7 @@ class MultiScaleDeformableAttention(nn.Module):
         level_start_index: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """`query` is [Q, B, C] and `value` [S, B, C], or batch first. Both `value` and `identity` default to it.
+        """`query` is [Q, B, C] and `value` [S, B, C], or batch first. `value` and `identity` default to it.
 
         `key_padding_mask` [B, S] is true where values count as zero. `reference_points` and `spatial_shapes`
         are those of `ms_deform_attn_fused`. `key` and `level_start_index` are not used.

@@ -1,4 +1,4 @@
-"""The operators in plain PyTorch, written to be read: the tests' oracle, and what runs where no kernel does."""
+"""The operators in plain, readable PyTorch: the tests' oracle, and what runs where no kernel does."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from rtkernels.ops import roi_align
 from rtkernels.ops.roi_align import rules
 from rtkernels.ops.roi_align.rules import Pooling, is_channels_last, strides_for
-from rtkernels.torch.bridge import TorchHost, describe, register, tensor_of, view
+from rtkernels.torch.bridge import TorchHost, describe, hidden_from_dynamo, register, tensor_of, view
 from rtkernels.torch.shortcut import needs_no_dispatch
 
 _POOLING = (
@@ -23,6 +23,7 @@ def _pooling(height: int, width: int, scales: Sequence[float], *others: Any) -> 
     return Pooling(height, width, tuple(scales), *others[:4])
 
 
+@hidden_from_dynamo
 def pool_directly(features: list[Tensor], rois: Tensor, pooling: Pooling, route: str) -> Tensor:
     maps, boxes = list(map(view, features)), view(rois)
     return roi_align.forward(
@@ -96,7 +97,7 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
     rois, *features = ctx.saved_tensors
-    grad_features = [None] * (len(ctx.sizes) // 4)
+    grad_features: Any = [None] * (len(ctx.sizes) // 4)
     if ctx.needs_features:
         gradients = _feature_gradients if needs_no_dispatch(grad_output, rois) else _backward_operator
         grad_features = gradients(grad_output, rois, ctx.sizes, ctx.channels_last, *ctx.settings)

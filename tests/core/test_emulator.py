@@ -21,9 +21,11 @@ def planted(file, right, wrong):
 
 
 def test_an_overrun():
-    with planted("attention_forward.cu", "out + query.row * CHANNELS", "out + (query.row + 1) * CHANNELS"):
-        with pytest.raises(KernelFault, match=r"attention_forward.*out-of-bounds write of 16 bytes"):
-            attend(*attention_inputs())
+    with (
+        planted("attention_forward.cu", "out + query.row * CHANNELS", "out + (query.row + 1) * CHANNELS"),
+        pytest.raises(KernelFault, match=r"attention_forward.*out-of-bounds write of 16 bytes"),
+    ):
+        attend(*attention_inputs())
 
 
 def test_a_misaligned_vector_load():

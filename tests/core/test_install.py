@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[2]
 # The dependencies come from this environment, so the extras are hidden instead.
 WITHOUT_EXTRAS = """
 import runpy, sys
-sys.modules.update(dict.fromkeys("cupy jax matplotlib ml_dtypes onnx onnxruntime onnxscript scipy torchvision".split()))
+for extra in "cupy jax matplotlib ml_dtypes onnx onnxruntime onnxscript scipy torchvision".split():
+    sys.modules[extra] = None
 import rtkernels
 assert rtkernels.__file__.startswith(sys.argv.pop(1)), rtkernels.__file__
 from rtkernels.runtime.source import CUDA_SRC

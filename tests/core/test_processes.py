@@ -10,8 +10,9 @@ import pytest
 PROGRAMS, ROOT = Path(__file__).with_name("programs"), Path(__file__).parents[2]
 ONE_CALL = """
 import sys, numpy as np, rtkernels
+features, rois = np.ones((1, 8, 9, 9), "float16"), np.array([[0, 4, 4, 3, 3, 1]], "float32")
 with rtkernels.backend(sys.argv[1]):
-    found = rtkernels.roi_align_rotated(np.ones((1, 8, 9, 9), "float16"), np.array([[0, 4, 4, 3, 3, 1]], "float32"), 2)
+    found = rtkernels.roi_align_rotated(features, rois, 2)
 assert (found == 1).all() and "torch" not in sys.modules and "cupy" not in sys.modules
 """
 
@@ -64,5 +65,6 @@ def test_a_later_process_compiles_nothing_and_survives_a_damaged_cache(tmp_path)
 def test_no_writable_cache(tmp_path, name):
     (blocked := tmp_path / "a file").touch()  # nothing can be made beneath it, even by root
     settings = dict.fromkeys(("NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"), blocked / "cache")
-    program = f"import numba.core.caching as c; c.CacheImpl._locator_classes.remove(c.InTreeCacheLocator)\n{ONE_CALL}"
+    program = "import numba.core.caching as c; c.CacheImpl._locator_classes.remove(c.InTreeCacheLocator)"
+    program += ONE_CALL
     assert finish(start("-c", program, name, NUMBA_DEBUG_CACHE=1, **settings)) == ""

@@ -186,10 +186,9 @@ def test_boxes_get_no_gradient_unless_asked(device):
 
 @pytest.mark.parametrize("architecture", [75, 120])
 def test_both_kinds_of_atomics(architecture):
+    features, rois = roi_inputs(channels_last=True)
     with rtkernels.backend("emulator"), emulator.settings(architecture=architecture):
-        assert_matches_reference(
-            lambda x, rois=roi_inputs()[1]: pool(x, rois), roi_inputs(channels_last=True)[:1]
-        )
+        assert_matches_reference(lambda x: pool(x, rois), [features])
 
 
 @pytest.mark.parametrize("clockwise", [False, True])

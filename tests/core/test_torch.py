@@ -22,9 +22,12 @@ from oracle import (
     roi_inputs,
     with_gradients,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import rtkernels
+import rtkernels.ext
 import rtkernels.torch
+from rtkernels.torch.shortcut import needs_no_dispatch
 
 operators = torch.ops.rtkernels
 SIZES = [side for level in LEVELS for side in level]
@@ -113,6 +116,35 @@ def test_a_compiled_function_follows_the_backend():
     with rtkernels.backend("emulator"):
         compiled(*inputs)
     assert routes == ["auto", "emulator"]
+
+
+def test_numpy_and_extension_calls_are_not_traced_into():
+    def function(features, rois):
+        out = features.new_empty(6, 8, 3, 2)
+        rtkernels.ext.roi_align_rotated_forward(features * 2, rois, out, 3, 2, 1.0, 0, True, False)
+        return out + torch.from_numpy(pool(features.numpy(), rois.numpy()))
+
+    inputs, traced = roi_inputs(), []
+    compiled = torch.compile(function, backend=lambda graph, _: traced.append(graph) or graph)
+    assert_close([compiled(*inputs)], [3 * pool(*inputs)])
+    assert not any(
+        "rtkernels/ops" in (node.stack_trace or "") for graph in traced for node in graph.graph.nodes
+    )
+
+
+def test_the_shortcut_steps_aside_for_whatever_needs_the_dispatcher():
+    value, *samples = attention_inputs()
+    expected = attend(value, *samples)
+    assert needs_no_dispatch(value, *samples)
+    assert_identical([attend(torch._neg_view(-value), *samples)], [expected])
+    assert not attend(torch._efficientzerotensor(value.shape), *samples).any()
+    assert_identical(
+        torch.vmap(lambda v: attend(v, *samples))(torch.stack([value, -value])), [expected, -expected]
+    )
+    assert "rtkernels.ms_deform_attn" in make_fx(lambda v: attend(v, *samples))(value).code
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        attend(value, *samples)
+    assert "rtkernels::ms_deform_attn" in [event.name for event in profile.events()]
 
 
 @pytest.mark.parametrize("strict", [False, True])

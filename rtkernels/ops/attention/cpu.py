@@ -62,7 +62,13 @@ class _Work:
         reference = call.reference.address if call.reference else 0
         inputs = call.locations.address, call.weights.address, reference, self.levels.address
         self.order = _encoder_order(call.sizes) if self.queries == self.pixels else None
-        self.common = (*inputs, self.order.address if self.order else 0, self.queries, self.heads, rows.address)
+        self.common = (
+            *inputs,
+            self.order.address if self.order else 0,
+            self.queries,
+            self.heads,
+            rows.address,
+        )
 
     def read_values(
         self, get_kernel: Callable[..., CpuKernel], gradients: tuple[int, int, int] = (0, 0, 0)
@@ -95,7 +101,9 @@ class _Work:
         staged, per_worker = self.pixels * band < _MOST_PACKED, not by_level and workers < strips
         if staged:
             gradient = host.empty(self.call.value.shape, form.value_dtype)
-            sums = host.empty((workers if per_worker else strips, self.pixels + parts.shape[0], band), form.real)
+            sums = host.empty(
+                (workers if per_worker else strips, self.pixels + parts.shape[0], band), form.real
+            )
         else:
             sums = gradient = host.zeros(self.call.value.shape, form.real)
         layout = gradient.address, self.pixels, parts.address, parts.shape[0]

@@ -92,8 +92,10 @@ class _Samples:
             query.value = Pointer(self.args.order, "int32")[turn].to("int64")
         return query.value
 
-    def own_row(self, address: Value, dtype: str, width: int, first: Any = 0, used: int | None = None) -> Pointer:
-        """Into this row of a [B, Q, H, width] array. Its rows lie too far apart for the hardware to prefetch."""
+    def own_row(
+        self, address: Value, dtype: str, width: int, first: Any = 0, used: int | None = None
+    ) -> Pointer:
+        """Into this row of a [B, Q, H, width] array, whose rows the hardware would not prefetch."""
         array = Pointer(address, dtype) + first
         (array + self._later_row * width).prefetch(min(used or width, 128))
         return array + self.row * width
@@ -153,7 +155,9 @@ def _tile(task: Value, args: Any, form: Form, packed: bool) -> tuple[Pixels, Val
         start = Pointer(args.source, form.real) + (slot * (args.pixels + 1) + 1) * form.channels
         source: Pixels = PackedPixels(start, form.channels)
     else:
-        start = Pointer(args.source, form.value_dtype) + (image * args.pixels * args.heads + head) * form.channels
+        start = (
+            Pointer(args.source, form.value_dtype) + (image * args.pixels * args.heads + head) * form.channels
+        )
         source = Pixels(start, args.heads * form.channels)
     end = simd.minimum(first + args.tile, args.queries)
     return source, image, head, first, end
@@ -200,9 +204,7 @@ def differentiate(form: Form, packed: bool) -> Body:
         for turn in loop(first, end):
             footprint = samples.locate(image, head, turn)
             taps.put(0, source.entries(footprint.pixels(samples.start)))
-            taps.project(
-                source, 0, lanes, min(lanes, rows.vector_lanes(form.real)), samples.channels()
-            )
+            taps.project(source, 0, lanes, min(lanes, rows.vector_lanes(form.real)), samples.channels())
             by_weight, *slopes = footprint.interpolate(taps.dots(0, lanes))
             by_position = [slope * samples.weights for slope in slopes]
             x, y = map(_chain, by_position, samples.per_offset)
@@ -231,7 +233,9 @@ def scatter(form: Form, band: int, staged: bool) -> Body:
 
     def body(task: Value, worker: Value, args: Any) -> None:
         bands, strip, part = form.channels // band, task // args.part_count, task % args.part_count
-        first_sample, end_sample, first_pixel, end_pixel = (Pointer(args.parts, "int64")[part * 4 + i] for i in range(4))
+        first_sample, end_sample, first_pixel, end_pixel = (
+            Pointer(args.parts, "int64")[part * 4 + i] for i in range(4)
+        )
         plane, channel, pixels = strip // bands, strip % bands * band, end_pixel - first_pixel
         image, head, pixel_stride = plane // args.heads, plane % args.heads, args.heads * form.channels
         out = Pointer(args.grad_value, form.value_dtype if staged else form.real)
@@ -239,7 +243,10 @@ def scatter(form: Form, band: int, staged: bool) -> Body:
         target = Pixels(out, pixel_stride)
         if staged:
             slot = select(args.sums_per_worker != 0, worker, strip)
-            spare = Pointer(args.sums, form.real) + (slot * (args.pixels + args.part_count) + first_pixel + part) * band
+            spare = (
+                Pointer(args.sums, form.real)
+                + (slot * (args.pixels + args.part_count) + first_pixel + part) * band
+            )
             spare.clear((pixels + 1) * band)
             target = PackedPixels(spare + band, band)
 

@@ -150,7 +150,7 @@ class _Work:
         order: Any,
         bounds: Any,
     ) -> Any:
-        """Serves NCHW maps with many boxes from a transposed copy, a few bands at a time. Returns the other boxes."""
+        """Serves crowded NCHW maps from a transposed copy, a few bands at a time. Gives the other boxes."""
         form, workers, band = self.form, self.workers, self.band(False)
         bands, left = form.channels // band, np.ones(len(order), bool)
         packed = None
@@ -171,13 +171,8 @@ class _Work:
                 tile = -(-tile_for(pixels, count, workers) // kernels.PACK_PIXELS) * kernels.PACK_PIXELS
                 packing = kernels.Packing(planes, packed.address, pixels, count, tile)
                 kernels.pack(form.dtype, form.real, band).run(count * -(-pixels // tile), workers, packing)
-                source = Map(
-                    packed.address - first * band_size * packed.itemsize,
-                    *feature.shape[2:],
-                    0,
-                    band_size,
-                    band,
-                )
+                band_zero = packed.address - first * band_size * packed.itemsize
+                source = Map(band_zero, feature.shape[2], feature.shape[3], 0, band_size, band)
                 run(
                     get_kernel(form, band, True, form.real, False),
                     order[boxes],

@@ -258,7 +258,7 @@ def scatter(form: Form, band: int, planar_gradient: bool, planar_features: bool)
             lattice = read_lattice(args.table, box)
             weight = lattice.weight.to(form.real).spread(LANES)
             with when(
-                may_touch_rows(form, lattice, (0, 0), (lattice.across.count, lattice.down.count), top, end)
+                may_touch_rows(form, lattice, (0, 0), (lattice.across.length, lattice.down.length), top, end)
             ):
                 for bin, gradient in _bins(
                     form, band, planar_gradient, False, args, worker, box, number * band, lattice

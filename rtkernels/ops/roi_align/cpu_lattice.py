@@ -24,7 +24,7 @@ _LOCALITY_PIXELS = 32  # boxes are visited in strips of this height, so that the
 class Axis(NamedTuple):
     """The window along the box's width or height. Bin b has samples [shift + b * per_bin, + per_bin)."""
 
-    count: Any
+    length: Any
     per_bin: Any
     shift: Any
     step_x: Any
@@ -56,8 +56,8 @@ FIELDS = len(Lattice._fields) - 2 + 2 * len(Axis._fields)
 
 class Boxes(NamedTuple):
     rois: int
-    count: int
-    table: int  # float64 [count, FIELDS], then the first bad row or -1
+    boxes: int
+    table: int  # float64 [boxes, FIELDS], then the first bad row or -1
     levels: int  # float64 [level_count, 3]: height, width, scale
     level_count: int
     images: int
@@ -113,7 +113,7 @@ def _axis(
 def prepare(form: Form) -> Body:
     def body(_: Value, __: Value, args: Any) -> None:
         table, first_bad = Pointer(args.table, "float64"), Variable(constant(-1, "int64"))
-        for box in loop(0, args.count):
+        for box in loop(0, args.boxes):
             roi = (Pointer(args.rois, form.roi_dtype) + box * 6).load(6).to("float64")
             image, x, y, width, height, angle = (roi[i] for i in range(6))
             ratio = simd.intrinsic("sqrt", width * height) / args.finest_scale + 1e-6
@@ -132,7 +132,7 @@ def prepare(form: Form) -> Body:
             for number in (x, y, width, height, angle, across.size, down.size):
                 sound &= simd.is_finite(number)
             if not math.isfinite(form.reach):
-                sound &= simd.maximum(across.count, down.count) <= MAX_UNBOUNDED_SAMPLES
+                sound &= simd.maximum(across.length, down.length) <= MAX_UNBOUNDED_SAMPLES
             with when(~sound & (first_bad.value < 0)):
                 first_bad.value = box
             image = floor(simd.maximum(image, 0.0))
@@ -157,7 +157,7 @@ def prepare(form: Form) -> Body:
             )
             for i, field in enumerate([*lattice[:-2], *across, *down]):
                 table[box * FIELDS + i] = field
-        table[args.count * FIELDS] = first_bad.value
+        table[args.boxes * FIELDS] = first_bad.value
 
     return body
 
@@ -169,7 +169,7 @@ class Bin:
         self.form, self.lattice = form, lattice
         self.first, self.counts = [], []
         for axis, index in ((lattice.across, column), (lattice.down, row)):
-            count, per_bin = axis.count.to("int64"), axis.per_bin.to("int64")
+            count, per_bin = axis.length.to("int64"), axis.per_bin.to("int64")
             start = axis.shift.to("int64") + index * per_bin
             self.first.append(clamp(start, 0, count))
             self.counts.append(clamp(start + per_bin, 0, count) - self.first[-1])

@@ -9,7 +9,7 @@ from rtkernels.runtime.cpu.simd import Value, clamp, floor, fma, is_finite, maxi
 
 
 class AxisTap(NamedTuple):
-    index: Value
+    pixel: Value
     inside: Value
     weight: Any
     slope: Any  # of the weight, by the position
@@ -61,7 +61,7 @@ class Footprint:
         """Drops other rows and lanes, and numbers the rows from `first`."""
         self.rows = [
             row._replace(
-                index=row.index - first, inside=row.inside & lanes & (row.index - first).below(count)
+                pixel=row.pixel - first, inside=row.inside & lanes & (row.pixel - first).below(count)
             )
             for row in self.rows
         ]
@@ -69,7 +69,7 @@ class Footprint:
     def pixels(self, start: Any = 0) -> list[Value]:
         """Each tap's pixel index, or -1 outside."""
         return [
-            select(row.inside & column.inside, row.index * self.width + start + column.index, -1)
+            select(row.inside & column.inside, row.pixel * self.width + start + column.pixel, -1)
             for row in self.rows
             for column in self.columns
         ]

@@ -24,7 +24,9 @@ class Pixels:
     def at(self, index: Value, channel: Any, elsewhere: Pointer | None = None) -> Pointer:
         """Index -1 gives `elsewhere`: a branch there would be mispredicted along every border."""
         start = self.first + (channel if self.channel_stride is None else self.channel_stride * channel)
-        pixel = Pointer(start.address + index.to("int64") * (self.stride * ITEMSIZE[start.dtype]), start.dtype)
+        pixel = Pointer(
+            start.address + index.to("int64") * (self.stride * ITEMSIZE[start.dtype]), start.dtype
+        )
         return (
             pixel
             if elsewhere is None

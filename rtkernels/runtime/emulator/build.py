@@ -49,7 +49,7 @@ def _folder() -> Path:
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, RuntimeError):
         folder, creator = Path(tempfile.mkdtemp(prefix="rtkernels-")), os.getpid()
-        atexit.register(lambda: os.getpid() == creator and shutil.rmtree(folder, ignore_errors=True))
+        atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == creator else None)
     return folder
 
 

@@ -1,4 +1,4 @@
-"""Calls from threads, a forked worker and a spawned one; prints "ok" if all agree and nothing was disturbed."""
+"""Calls from threads and from forked and spawned workers; prints "ok" if all is well."""
 
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor

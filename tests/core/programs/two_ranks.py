@@ -1,4 +1,4 @@
-"""One rank of a DistributedDataParallel step; prints "ok" if its gradients are the mean over both ranks' data."""
+"""One rank of a DistributedDataParallel step; prints "ok" if it gets both ranks' mean gradient."""
 
 import copy
 import sys
