@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,6 @@ from rtkernels.runtime.arrays import Array
 
 if TYPE_CHECKING:
     from rtkernels.runtime.launch import Kernel
-
-OPTIONS = ("--std=c++17",)
 
 
 def install_hint() -> str:
@@ -36,6 +34,18 @@ def load_cupy() -> Any:
     except ImportError as error:
         raise RuntimeError(f"rtkernels needs CuPy for CUDA arrays ({error}). {install_hint()}") from error
     return cupy
+
+
+@cache
+def compiler_options() -> tuple[str, ...]:
+    """CuPy 13 defaults to C++11, and does not find the CUDA 13 headers that pip installs."""
+    headers = None
+    if load_cupy().__version__.startswith("13."):
+        with suppress(ImportError):
+            from cuda.pathfinder import find_nvidia_header_directory
+
+            headers = find_nvidia_header_directory("cudart")
+    return ("--std=c++17", f"-I{headers}") if headers else ("--std=c++17",)
 
 
 @cache
@@ -64,7 +74,7 @@ def _compile(kernel: Kernel) -> Any:
 
     cupy = load_cupy()
     try:
-        return cupy.RawModule(code=kernel.text, options=OPTIONS).get_function(kernel.entry)
+        return cupy.RawModule(code=kernel.text, options=compiler_options()).get_function(kernel.entry)
     except cupy.cuda.compiler.CompileException as error:
         raise CompileError(str(error)) from None
     except (ImportError, OSError, RuntimeError) as error:

@@ -28,7 +28,7 @@ def compile_for(kernel: Kernel, architecture: int) -> Report:
 
     nvrtc = cupy.cuda.nvrtc
     options = [
-        *assemble_cupy_compiler_options(cuda.OPTIONS),
+        *assemble_cupy_compiler_options(cuda.compiler_options()),
         "-ftz=true",
         "--device-as-default-execution-space",
         f"-arch=sm_{architecture}",
