@@ -26,7 +26,7 @@ def require(module: str) -> Any:
 
 def ipython() -> Any:
     """The running shell, or None."""
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
 
 
 class _NotebookLine:
