@@ -38,13 +38,12 @@ def load_cupy() -> Any:
 
 @cache
 def compiler_options() -> tuple[str, ...]:
-    """CuPy 13 defaults to C++11, and does not find the CUDA 13 headers that pip installs."""
+    """CuPy 13 defaults to C++11, and whether CuPy adds the CUDA headers depends on its release."""
     headers = None
-    if load_cupy().__version__.startswith("13."):
-        with suppress(ImportError):
-            from cuda.pathfinder import find_nvidia_header_directory
+    with suppress(ImportError):
+        from cuda.pathfinder import find_nvidia_header_directory
 
-            headers = find_nvidia_header_directory("cudart")
+        headers = find_nvidia_header_directory("cudart")
     return ("--std=c++17", f"-I{headers}") if headers else ("--std=c++17",)
 
 

@@ -48,9 +48,7 @@ def launches(monkeypatch):
 
     # The streams are real: wrapping a handle needs no device.
     streams = {"Stream": cupy.cuda.Stream, "ExternalStream": cupy.cuda.ExternalStream}
-    stand_in = SimpleNamespace(
-        __version__=cupy.__version__, RawModule=module, cuda=SimpleNamespace(Device=on_device, **streams)
-    )
+    stand_in = SimpleNamespace(RawModule=module, cuda=SimpleNamespace(Device=on_device, **streams))
     monkeypatch.setattr(cuda, "load_cupy", lambda: stand_in)
     monkeypatch.setattr(Kernel, "launch", remembering)
     return log
