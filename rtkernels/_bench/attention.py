@@ -15,8 +15,10 @@ from rtkernels._measure.workloads import WORKLOADS
 def _contest(workload: str, device: str, dtype: torch.dtype, training: bool) -> Contest:
     call = rows.placed(WORKLOADS[workload](), device, dtype)
     contenders = {"rtkernels": rows.runner(call, training)}
-    # Compiling the fallback takes half a minute a row, so it is only done where it matters most.
-    found = peers.attention_peers(device, even_points=not call.kwargs, compiled=workload == "encoder")
+    # Compiling the fallback takes half a minute, so one workload stands for all. On a CPU it is a small
+    # one: the compiled encoder needs over 10 GB.
+    compiled = dtype == torch.float32 and workload == ("rt-detr" if device == "cpu" else "encoder")
+    found = peers.attention_peers(device, even_points=not call.kwargs, compiled=compiled)
     alike = call.map(lambda x: x.to(dtype))  # the peers take one dtype for all
     contenders |= {name: rows.runner(alike, training, peer) for name, peer in found.items()}
     taps = 4 * call.args[3][0, 0, 0].numel()

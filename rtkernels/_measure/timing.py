@@ -19,6 +19,9 @@ Run = Callable[[], Any]  # gives an array, or a list of them
 
 _LEAST_ROUNDS = 5
 _TURN_SECONDS = 0.01  # quick calls are repeated for this long in each turn
+# Calls shorter than this get an untimed one first, as in a training loop. During a slow peer's turn the
+# caches go cold, and a virtual machine hands free memory back to its host.
+_WARM_UP_SECONDS = 3.0
 
 
 @dataclass
@@ -99,15 +102,15 @@ def median_milliseconds(
     contenders: Mapping[str, Run], device: str = "cpu", seconds: float = 2.0
 ) -> dict[str, float]:
     """Whole calls, the contenders taking turns, so that a drift in the machine's speed hits all alike."""
-    repeats = {
-        name: math.ceil(_TURN_SECONDS / _seconds_per_call(run, 1, device)) for name, run in contenders.items()
-    }
+    rough = {name: _seconds_per_call(run, 1, device) for name, run in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     rounds, deadline = 0, time.perf_counter() + seconds
     while contenders and (rounds < _LEAST_ROUNDS or time.perf_counter() < deadline):
         rounds += 1
         for name, run in contenders.items():
-            samples[name].append(_seconds_per_call(run, repeats[name], device))
+            if rough[name] < _WARM_UP_SECONDS:
+                run()
+            samples[name].append(_seconds_per_call(run, math.ceil(_TURN_SECONDS / rough[name]), device))
     return {name: statistics.median(times) * 1e3 for name, times in samples.items()}
 
 

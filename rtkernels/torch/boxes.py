@@ -13,7 +13,9 @@ from rtkernels.ops.boxes import rules
 from rtkernels.torch.bridge import TorchHost, describe, register, view
 
 
-def _iou(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool, route: str) -> Tensor:
+def iou_directly(
+    bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool, route: str
+) -> Tensor:
     first = view(bboxes1)
     return boxes.iou(TorchHost(first.device, route), first, view(bboxes2), mode, aligned, clockwise).owner
 
@@ -54,14 +56,14 @@ def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
 iou = register(
     "box_iou_rotated(Tensor bboxes1, Tensor bboxes2, str mode, bool aligned, bool clockwise, "
     "str route) -> Tensor",
-    _iou,
+    iou_directly,
     fake_iou,
     _backward,
     _setup_context,
 )
 
 
-def _nms(
+def nms_directly(
     dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | None, clockwise: bool, route: str
 ) -> Tensor:
     given, classes = view(dets), None if labels is None else view(labels)
@@ -80,7 +82,7 @@ def _fake_nms(dets: Tensor, *arguments: Any) -> Tensor:
 nms = register(
     "nms_rotated(Tensor dets, Tensor scores, float iou_threshold, Tensor? labels, bool clockwise, "
     "str route) -> Tensor",
-    _nms,
+    nms_directly,
     _fake_nms,
     backward=None,
 )

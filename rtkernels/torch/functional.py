@@ -100,6 +100,8 @@ def roi_align_rotated(
 
 def box_iou_rotated(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool) -> Tensor:
     check_mode(mode)
+    if needs_no_dispatch(bboxes1, bboxes2):
+        return boxes.iou_directly(bboxes1, bboxes2, mode, aligned, clockwise, "auto")
     by_reference = uses_reference(("bboxes1", "bboxes2"), (bboxes1, bboxes2))
     if not aligned:
         bboxes1, bboxes2 = bboxes1.detach(), bboxes2.detach()
@@ -113,9 +115,10 @@ def nms_rotated(
     dets: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None, clockwise: bool
 ) -> tuple[Tensor, Tensor]:
     tensors = (dets, scores) if labels is None else (dets, scores, labels)
-    by_reference = uses_reference(("dets", "scores", "labels")[: len(tensors)], tensors)
     arguments = dets, scores, make_threshold(iou_threshold), labels, clockwise
-    if by_reference:
+    if needs_no_dispatch(*tensors):
+        keep = boxes.nms_directly(*arguments, "auto")
+    elif uses_reference(("dets", "scores", "labels")[: len(tensors)], tensors):
         boxes.check_nms(*arguments)
         keep = boxes_reference.nms_rotated(*arguments)
     else:
