@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-import shapely
+import pytest
 import torch
 
 # Two float32 boxes and their exact IoU. Nearly all come from public bug reports on other libraries.
@@ -88,18 +88,20 @@ def lattice_boxes(count, seed=0):
     return torch.tensor(np.hstack([rng.integers(0, 6, (count, 2)), rng.integers(1, 5, (count, 2)), angles]))
 
 
-def _polygons(boxes, origin):
+def _corners(boxes, origin):
     x, y, width, height, angle = (boxes[..., i, None] for i in range(5))
     u, v = width * [0.5, 0.5, -0.5, -0.5], height * [-0.5, 0.5, 0.5, -0.5]
     x, y = x - origin[..., :1], y - origin[..., 1:2]
     corners = x + u * np.cos(angle) - v * np.sin(angle), y + u * np.sin(angle) + v * np.cos(angle)
-    return shapely.polygons(np.stack(corners, -1))
+    return np.stack(corners, -1)
 
 
 def exact_iou(first, second, mode="iou"):
     """Of clockwise boxes [..., 5] that broadcast, in float64."""
     first, second = np.broadcast_arrays(*(boxes.detach().cpu().double().numpy() for boxes in (first, second)))
-    shared = shapely.area(shapely.intersection(_polygons(first, first), _polygons(second, first)))
+    shapely = pytest.importorskip("shapely")  # the GPU script runs where the dev extra is not installed
+    outlines = [shapely.polygons(_corners(boxes, first)) for boxes in (first, second)]
+    shared = shapely.area(shapely.intersection(*outlines))
     areas = [boxes[..., 2] * boxes[..., 3] for boxes in (first, second)]
     return torch.tensor(shared / (areas[0] if mode == "iof" else areas[0] + areas[1] - shared))
 

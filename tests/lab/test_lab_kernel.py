@@ -4,7 +4,6 @@ import threading
 import numpy as np
 import pytest
 import torch
-from IPython.core.interactiveshell import InteractiveShell
 
 from rtkernels import lab
 from rtkernels.runtime import emulator
@@ -197,6 +196,8 @@ def test_an_interrupt_stops_a_launch(faulty):
 
 
 def test_the_cell_magic_defines_kernels_and_counts_lines_as_the_cell_does(tmp_path):
+    from IPython.core.interactiveshell import InteractiveShell  # the GPU script collects this file without it
+
     shell = InteractiveShell(ipython_dir=str(tmp_path), user_ns={})
     shell.extension_manager.load_extension("rtkernels.lab")
     shell.run_cell_magic("cuda", "VALUE=3", "__global__ void fill(int* out) {\n  *out = VALUE;\n}\n")

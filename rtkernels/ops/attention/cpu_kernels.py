@@ -172,6 +172,8 @@ def sample(form: Form, packed: bool) -> Body:
         for turn in loop(first, end):
             footprint = samples.locate(image, head, turn)
             taps.put(0, source.entries(footprint.pixels(samples.start)), footprint.weights(samples.weights))
+            if not packed:
+                taps.prefetch(source, samples.count)
             taps.gather(source, 0, samples.count, samples.channels())
 
     return body
@@ -204,6 +206,8 @@ def differentiate(form: Form, packed: bool) -> Body:
         for turn in loop(first, end):
             footprint = samples.locate(image, head, turn)
             taps.put(0, source.entries(footprint.pixels(samples.start)))
+            if not packed:
+                taps.prefetch(source, samples.count)
             taps.project(source, 0, lanes, min(lanes, rows.vector_lanes(form.real)), samples.channels())
             by_weight, *slopes = footprint.interpolate(taps.dots(0, lanes))
             by_position = [slope * samples.weights for slope in slopes]

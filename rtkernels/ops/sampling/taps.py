@@ -85,6 +85,12 @@ class Taps:
             for offset, lanes in run
         ]
 
+    def prefetch(self, source: Pixels, samples: int) -> None:
+        """For pixels that are far apart: more misses are in flight than the loads alone would have."""
+        for sample in loop(0, samples):
+            for slot in self._slots(sample):
+                source.at(self._pixels[slot], 0).prefetch(min(self.width, 128))
+
     def gather(self, source: Pixels, start: Any, stop: Any, out: Pointer, accumulate: bool = False) -> None:
         """out = the sum of weight * pixel over these samples."""
         for first, run in rows.blocks(self.width, self.real):
