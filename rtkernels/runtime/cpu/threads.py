@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import multiprocessing
 import os
 import threading
@@ -69,8 +71,16 @@ def _run_workers(function: int, block: int, workers: int) -> None:
         _call(function, block, worker)
 
 
+def _share_loaded_openmp() -> None:
+    """Conda's torch uses LLVM's or Intel's OpenMP. Numba must bind to it, or two pools compete."""
+    for name in ("libomp.so", "libiomp5.so"):
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(name, os.RTLD_GLOBAL | os.RTLD_NOLOAD)
+
+
 @cache
 def _parallel_loop() -> Any:
+    _share_loaded_openmp()
     start_method = multiprocessing.get_start_method(allow_none=True)
     # Starting the pool sets the calling thread's OpenMP thread count, which torch shares.
     starter = threading.Thread(target=numba.get_num_threads)
