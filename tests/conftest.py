@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import rtkernels
+from rtkernels.torch import replay
 
 
 def pytest_collection_modifyitems(items):
@@ -27,3 +28,9 @@ def device(backend):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_replays_from_other_tests():
+    """They were planned without this test's patches."""
+    replay._replays.clear()

@@ -41,7 +41,7 @@ def load_bytes_per_millisecond() -> float:
     workers = torch.get_num_threads()
     buffer, kernel = torch.zeros(workers, _L1_FLOATS), _multiply_add_from_cache()
     times = median_milliseconds(
-        {"": lambda: kernel.run(16 * workers, workers, (buffer.data_ptr(),))}, seconds=0.3
+        {"": lambda: kernel.start(16 * workers, workers, buffer.data_ptr())}, seconds=0.3
     )
     return 16 * workers * _PASSES * _L1_FLOATS * 4 / times[""]
 

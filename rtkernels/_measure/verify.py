@@ -15,7 +15,7 @@ import rtkernels
 from rtkernels._measure.verify_cases import Case
 from rtkernels._measure.workloads import Call
 from rtkernels.runtime import emulator
-from rtkernels.torch.bridge import TorchHost
+from rtkernels.torch import memory
 
 # What sums may be off by, relative to the largest result. Rounding to the result's dtype comes on top.
 _FLOAT32_TOLERANCE, _FLOAT64_TOLERANCE = 1e-4, 1e-9
@@ -50,18 +50,18 @@ class Failure:
 @contextmanager
 def _poisoned_memory() -> Iterator[None]:
     """New arrays start with every bit set: a NaN that no arithmetic makes, so it shows what is unwritten."""
-    allocate = TorchHost.empty
+    allocate = memory.allocate
 
-    def empty(*args: Any, **kwargs: Any) -> Any:
-        array = allocate(*args, **kwargs)
-        array.owner.untyped_storage().fill_(0xFF)
-        return array
+    def poisoned(*arguments: Any) -> Any:
+        tensor: Any = allocate(*arguments)
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
 
-    TorchHost.empty = empty  # type: ignore[method-assign]
+    memory.allocate = poisoned  # type: ignore[assignment]
     try:
         yield
     finally:
-        TorchHost.empty = allocate  # type: ignore[method-assign]
+        memory.allocate = allocate
 
 
 @contextmanager

@@ -51,6 +51,10 @@ def compute_dtype(*dtypes: str) -> str:
     return "float64" if "float64" in dtypes else "float32"
 
 
+class Stream(int):
+    """A CUDA stream's handle, marked so that it can be told from other numbers."""
+
+
 class Array:
     """Strides count elements. `device` is "cpu" or "cuda:N". `owner` keeps the memory alive."""
 

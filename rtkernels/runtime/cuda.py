@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from rtkernels.runtime.arrays import Array
@@ -80,20 +80,37 @@ def _compile(kernel: Kernel) -> Any:
         raise RuntimeError(f"CuPy cannot compile kernels here ({error}). {install_hint()}") from error
 
 
-def launch(
-    kernel: Kernel,
-    grid: tuple[int, ...],
-    block: tuple[int, ...],
-    values: list[Any],
-    device: str,
-    stream: int,
-    shared_bytes: int = 0,
-) -> None:
-    with load_cupy().cuda.Device(_index(device)):
-        function = kernel.compiled.get(device)
-        if function is None:
-            function = kernel.compiled[device] = _compile(kernel)
-        function(grid, block, tuple(values), shared_mem=shared_bytes, stream=_stream(stream))
+def _load(kernel: Kernel, device: str) -> tuple[Any, int]:
+    """The kernel's function on this device, and the context that it belongs to."""
+    cupy = load_cupy()
+    with cupy.cuda.Device(_index(device)):
+        cupy.cuda.runtime.setDevice(_index(device))  # a new thread has no context until this
+        return _compile(kernel).kernel, cupy.cuda.driver.ctxGetCurrent()
+
+
+def launcher(
+    kernel: Kernel, device: str, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int
+) -> Callable[..., None]:
+    """Gives `start(stream, *elements)`. It skips RawKernel's call, which converts each argument anew."""
+    if device not in kernel.compiled:
+        kernel.compiled.setdefault(device, _load(kernel, device))
+    (function, context), driver = kernel.compiled[device], load_cupy().cuda.driver
+    launch = partial(driver.launchKernel, function.ptr, *grid, *block, shared_bytes)
+    current_context = driver.ctxGetCurrent
+
+    def start(stream: int, *elements: Any) -> None:
+        staging, outer = kernel.staging, current_context()
+        staging.pack_into(staging.memory, 0, *elements)
+        if outer == context:
+            launch(stream, staging.table, 0)
+            return
+        driver.ctxSetCurrent(context)
+        try:
+            launch(stream, staging.table, 0)
+        finally:
+            driver.ctxSetCurrent(outer)
+
+    return start
 
 
 def current_stream(device: str) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -72,6 +73,18 @@ class Host:
         memory = _SmallBuffer()
         address = ctypes.addressof(memory)
         return Array(address + -address % _CACHE_LINE, (count,), (1,), dtype, CPU, memory)
+
+    def perform(self, step: Callable[..., None], *arguments: Any) -> None:
+        """Calls `step` with each `Array` replaced by its address.
+
+        An adapter may record these steps with the allocations and copies between them, and replay them
+        for later inputs of the same layout. So a pass that touches memory in another way, or decides
+        anything by what it holds, must call `forbid_replay`.
+        """
+        step(*[x.address if type(x) is Array else x for x in arguments])
+
+    def forbid_replay(self) -> None:
+        """See `perform`."""
 
     def copy(self, destination: Array, source: Array) -> None:
         """Between arrays of one shape, with any strides and dtypes."""

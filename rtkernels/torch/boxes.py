@@ -10,14 +10,24 @@ from torch import Tensor
 
 from rtkernels.ops import boxes
 from rtkernels.ops.boxes import rules
+from rtkernels.runtime.arrays import Array
+from rtkernels.runtime.host import Host
+from rtkernels.torch import replay
 from rtkernels.torch.bridge import TorchHost, describe, register, view
+
+
+def _iou_pass(host: Host, arrays: list[Array], *settings: Any) -> list[Array]:
+    return [boxes.iou(host, arrays[0], arrays[1], *settings)]
+
+
+def _backward_pass(host: Host, arrays: list[Array], *settings: Any) -> Sequence[Array]:
+    return boxes.aligned_backward(host, arrays[0], arrays[1], arrays[2], *settings)
 
 
 def iou_directly(
     bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool, route: str
 ) -> Tensor:
-    first = view(bboxes1)
-    return boxes.iou(TorchHost(first.device, route), first, view(bboxes2), mode, aligned, clockwise).owner
+    return replay.run(_iou_pass, route, (bboxes1, bboxes2), mode, aligned, clockwise)[0]
 
 
 def fake_iou(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, *_: Any) -> Tensor:
@@ -27,9 +37,8 @@ def fake_iou(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, *_: Any
 def _gradients(
     grad_output: Tensor, bboxes1: Tensor, bboxes2: Tensor, mode: str, clockwise: bool, route: str
 ) -> tuple[Tensor, Tensor]:
-    arrays = view(grad_output), view(bboxes1), view(bboxes2)
-    first, second = boxes.aligned_backward(TorchHost(arrays[1].device, route), *arrays, mode, clockwise)
-    return first.owner, second.owner
+    first, second = replay.run(_backward_pass, route, (grad_output, bboxes1, bboxes2), mode, clockwise)
+    return first, second
 
 
 _backward_operator = register(

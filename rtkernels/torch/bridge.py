@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from math import prod
 from typing import Any, NoReturn
 
 import torch
@@ -13,13 +12,18 @@ from torch.utils.dlpack import to_dlpack
 
 from rtkernels.ops.checks import Description
 from rtkernels.runtime.arrays import CPU, ITEMSIZE, Array, Shape, dense_strides, from_capsule
-from rtkernels.runtime.host import Host, prefer_huge_pages
+from rtkernels.runtime.host import Host
+from rtkernels.torch import memory
 from rtkernels.torch.export import joining_onnx_export
 
 library = torch.library.Library("rtkernels", "FRAGMENT")
 
 _DTYPES = {name: getattr(torch, name) for name in ITEMSIZE}
-_device = cache(torch.device)
+
+
+@cache
+def gpu_of(device: str) -> int | None:
+    return None if device == CPU else torch.device(device).index
 
 
 def _public_stream(index: int) -> int:
@@ -27,7 +31,7 @@ def _public_stream(index: int) -> int:
 
 
 # The private getter, which Triton and Inductor use too, saves several microseconds a call.
-_current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
 
 
 def view(tensor: Tensor) -> Array:
@@ -53,18 +57,16 @@ class TorchHost(Host):
     __slots__ = ()
 
     def __init__(self, device: str, route: str) -> None:
-        stream = 0 if device == CPU else _current_stream(_device(device).index)
+        gpu = gpu_of(device)
+        stream = 0 if gpu is None else current_stream(gpu)
         super().__init__(
             device, route, torch.get_num_threads(), stream, torch.are_deterministic_algorithms_enabled()
         )
 
     def empty(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
         strides = strides or dense_strides(shape)
-        tensor = torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device=_device(self.device))
-        address = tensor.data_ptr()
-        if self.device == CPU:
-            prefer_huge_pages(address, prod(shape) * ITEMSIZE[dtype])
-        return Array(address, shape, strides, dtype, self.device, tensor)
+        tensor = memory.allocate(shape, strides, _DTYPES[dtype], gpu_of(self.device))
+        return Array(tensor.data_ptr(), shape, strides, dtype, self.device, tensor)
 
     def zeros(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
         array = self.empty(shape, dtype, strides)

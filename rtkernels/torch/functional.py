@@ -15,7 +15,7 @@ from rtkernels.ops.boxes.rules import check_mode, make_threshold
 from rtkernels.ops.roi_align.rules import make_pooling
 from rtkernels.runtime.route import current
 from rtkernels.torch import attention, boxes, boxes_reference, reference, roi_align
-from rtkernels.torch.shortcut import needs_no_dispatch
+from rtkernels.torch.shortcut import needs_no_dispatch, needs_only_autograd
 
 
 def uses_reference(names: Sequence[str], tensors: Sequence[Any]) -> bool:
@@ -53,16 +53,16 @@ def _levels(shapes: Any) -> tuple[Tensor | None, list[Any]]:
         raise TypeError(f"spatial_shapes is {shapes!r}; expected integers") from None
 
 
-def _needs_no_dispatch(shapes: Tensor | None, *tensors: Tensor) -> bool:
-    return needs_no_dispatch(*tensors) if shapes is None else needs_no_dispatch(shapes, *tensors)
+def _needs_only_autograd(shapes: Tensor | None, *tensors: Tensor) -> bool:
+    return needs_only_autograd(*tensors) if shapes is None else needs_only_autograd(shapes, *tensors)
 
 
 def ms_deform_attn(
     value: Tensor, shapes: Any, locations: Tensor, weights: Tensor, points: Sequence[int], method: str
 ) -> Tensor:
     arguments = value, *_levels(shapes), locations, weights, flatten_points(points), method
-    if _needs_no_dispatch(arguments[1], value, locations, weights):
-        return attention.plain_directly(*arguments, "auto")
+    if type(method) is str and _needs_only_autograd(arguments[1], value, locations, weights):
+        return attention.plain_directly(*arguments)
     if uses_reference(("value", "sampling_locations", "attention_weights"), (value, locations, weights)):
         attention.fake_plain(*arguments)
         return reference.ms_deform_attn(*arguments)
@@ -73,8 +73,8 @@ def ms_deform_attn_fused(
     value: Tensor, shapes: Any, points: Tensor, offsets: Tensor, logits: Tensor
 ) -> Tensor:
     arguments = value, *_levels(shapes), points, offsets, logits
-    if _needs_no_dispatch(arguments[1], value, points, offsets, logits):
-        return attention.fused_directly(*arguments, "auto")
+    if _needs_only_autograd(arguments[1], value, points, offsets, logits):
+        return attention.fused_directly(*arguments)
     names = "value", "reference_points", "sampling_offsets", "attention_logits"
     if uses_reference(names, (value, points, offsets, logits)):
         attention.fake_fused(*arguments)
@@ -86,8 +86,8 @@ def roi_align_rotated(
     features: list[Tensor], rois: Tensor, settings: tuple[Any, ...], box_grad: bool
 ) -> Tensor:
     pooling = make_pooling(*settings)
-    if needs_no_dispatch(rois, *features):
-        return roi_align.pool_directly(features, rois, pooling, "auto")
+    if needs_only_autograd(rois, *features):
+        return roi_align.pool_directly(features, rois, pooling, bool(box_grad))
     by_reference = uses_reference(["input"] * len(features) + ["rois"], [*features, rois])
     rois = rois if box_grad else rois.detach()
     if by_reference:

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rtkernels.ops import roi_align
 from rtkernels.ops.roi_align import rules
 from rtkernels.ops.roi_align.rules import Pooling, is_channels_last, strides_for
-from rtkernels.torch.bridge import TorchHost, describe, hidden_from_dynamo, register, tensor_of, view
-from rtkernels.torch.shortcut import needs_no_dispatch
+from rtkernels.runtime.arrays import Array
+from rtkernels.runtime.host import Host
+from rtkernels.torch import replay
+from rtkernels.torch.bridge import describe, hidden_from_dynamo, register
+from rtkernels.torch.shortcut import bare_apply, needs_autograd, needs_no_dispatch
 
 _POOLING = (
     "int height, int width, float[] spatial_scales, int sampling_ratio, "
@@ -23,16 +27,20 @@ def _pooling(height: int, width: int, scales: Sequence[float], *others: Any) -> 
     return Pooling(height, width, tuple(scales), *others[:4])
 
 
-@hidden_from_dynamo
-def pool_directly(features: list[Tensor], rois: Tensor, pooling: Pooling, route: str) -> Tensor:
-    maps, boxes = list(map(view, features)), view(rois)
-    return roi_align.forward(
-        TorchHost((maps[0] if maps else boxes).device, route), maps, boxes, pooling
-    ).owner
+def _forward_pass(host: Host, arrays: list[Array], pooling: Pooling) -> list[Array]:
+    return [roi_align.forward(host, arrays[:-1], arrays[-1], pooling)]
+
+
+def _backward_pass(host: Host, arrays: list[Array], *settings: Any) -> list[Array]:
+    return roi_align.backward(host, arrays[0], arrays[1], *settings)
+
+
+def _box_pass(host: Host, arrays: list[Array], pooling: Pooling) -> list[Array]:
+    return [roi_align.box_backward(host, arrays[0], arrays[1:-1], arrays[-1], pooling)]
 
 
 def _forward(features: list[Tensor], rois: Tensor, *settings: Any) -> Tensor:
-    return pool_directly(features, rois, _pooling(*settings), settings[-1])
+    return replay.run(_forward_pass, settings[-1], (*features, rois), _pooling(*settings))[0]
 
 
 def fake_forward(features: list[Tensor], rois: Tensor, *settings: Any) -> Tensor:
@@ -49,12 +57,8 @@ def _shapes(sizes: Sequence[int]) -> list[tuple[int, ...]]:
 def _feature_gradients(
     grad_output: Tensor, rois: Tensor, sizes: list[int], channels_last: bool, *settings: Any
 ) -> list[Tensor]:
-    gradient = view(grad_output)
-    host, pooling = TorchHost(gradient.device, settings[-1]), _pooling(*settings)
-    return [
-        tensor_of(g)
-        for g in roi_align.backward(host, gradient, view(rois), pooling, _shapes(sizes), channels_last)
-    ]
+    layout = tuple(_shapes(sizes)), channels_last
+    return replay.run(_backward_pass, settings[-1], (grad_output, rois), _pooling(*settings), *layout)
 
 
 def _fake_feature_gradients(
@@ -66,9 +70,7 @@ def _fake_feature_gradients(
 
 
 def _box_gradient(grad_output: Tensor, features: list[Tensor], rois: Tensor, *settings: Any) -> Tensor:
-    gradient, maps = view(grad_output), [view(feature) for feature in features]
-    host = TorchHost(gradient.device, settings[-1])
-    return roi_align.box_backward(host, gradient, maps, view(rois), _pooling(*settings)).owner
+    return replay.run(_box_pass, settings[-1], (grad_output, *features, rois), _pooling(*settings))[0]
 
 
 _backward_operator = register(
@@ -99,8 +101,7 @@ def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
     rois, *features = ctx.saved_tensors
     grad_features: Any = [None] * (len(ctx.sizes) // 4)
     if ctx.needs_features:
-        gradients = _feature_gradients if needs_no_dispatch(grad_output, rois) else _backward_operator
-        grad_features = gradients(grad_output, rois, ctx.sizes, ctx.channels_last, *ctx.settings)
+        grad_features = _backward_operator(grad_output, rois, ctx.sizes, ctx.channels_last, *ctx.settings)
     grad_rois = _box_backward_operator(grad_output, features, rois, *ctx.settings) if features else None
     return (grad_features, grad_rois, *[None] * 9)
 
@@ -112,3 +113,46 @@ pool = register(
     _backward,
     _setup_context,
 )
+
+
+class RoIAlignRotated(torch.autograd.Function):
+    """What `pool` does, for eager calls without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, pooling: Pooling, rois: Tensor, *features: Tensor) -> Tensor:
+        output = replay.run(_forward_pass, "auto", (*features, rois), pooling)[0]
+        ctx.save_for_backward(rois, *(features if ctx.needs_input_grad[1] else ()))
+        shapes = tuple([tuple(feature.shape) for feature in features])
+        ctx.settings = pooling, shapes, is_channels_last(shapes[0], features[0].stride())
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
+        (rois, *features), (pooling, shapes, channels_last) = ctx.saved_tensors, ctx.settings
+        direct = needs_no_dispatch(grad_output, rois, *features)
+        settings = *pooling[:2], list(pooling.scales), *pooling[3:], "auto"
+        if not any(ctx.needs_input_grad[2:]):
+            grad_features = [None] * len(shapes)
+        elif direct:
+            grad_features = replay.run(_backward_pass, "auto", (grad_output, rois), *ctx.settings)
+        else:
+            sizes = [size for shape in shapes for size in shape]
+            grad_features = _backward_operator(grad_output, rois, sizes, channels_last, *settings)
+        box_gradient = _box_gradient if direct else _box_backward_operator
+        return (
+            None,
+            box_gradient(grad_output, features, rois, *settings) if features else None,
+            *grad_features,
+        )
+
+
+_apply = bare_apply(RoIAlignRotated)
+
+
+@hidden_from_dynamo
+def pool_directly(features: list[Tensor], rois: Tensor, pooling: Pooling, box_grad: bool) -> Tensor:
+    if rois.requires_grad and not box_grad:
+        rois = rois.detach()
+    if needs_autograd(rois, *features):
+        return _apply(pooling, rois, *features)
+    return replay.run(_forward_pass, "auto", (*features, rois), pooling)[0]

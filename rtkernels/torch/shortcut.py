@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -27,14 +28,27 @@ except AttributeError:  # these names are private; without them every call is di
     _OTHER_KEYS = None
 
 
-def needs_no_dispatch(*tensors: Any) -> bool:
+def needs_only_autograd(*tensors: Any) -> bool:
     if is_compiling() or _OTHER_KEYS is None or current.route != "auto" or forward_ad._current_level >= 0:
         return False
     if has_torch_function(tensors) or _profiling():
         return False
-    keys, records = _thread_keys().raw_repr(), torch.is_grad_enabled()
+    keys = _thread_keys()
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or (records and tensor.requires_grad):
+        if type(tensor) not in _PLAIN_TYPES:
             return False
-        keys |= _tensor_keys(tensor).raw_repr()
-    return not keys & _OTHER_KEYS
+        keys |= _tensor_keys(tensor)
+    return not keys.raw_repr() & _OTHER_KEYS
+
+
+def needs_autograd(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and _C._any_requires_grad(*tensors)
+
+
+def needs_no_dispatch(*tensors: Any) -> bool:
+    return needs_only_autograd(*tensors) and not needs_autograd(*tensors)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python layer, which serves transforms that the checks above rule out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -3,21 +3,19 @@ import math
 import pytest
 import torch
 
-from rtkernels.torch.bridge import TorchHost
+from rtkernels.torch import memory
 
 
 @pytest.fixture(autouse=True)
 def _poisoned_allocations(monkeypatch):
     """Whatever a kernel leaves unwritten, or reads before writing, shows as NaN."""
-    empty = TorchHost.empty
+    allocate = memory.allocate
 
     def poisoned(*arguments):
-        array = empty(*arguments)
-        if array.owner.is_floating_point() and array.size < 2**26:
-            array.owner.fill_(math.nan)
-        return array
+        tensor = allocate(*arguments)
+        return tensor.fill_(math.nan) if tensor.is_floating_point() and tensor.numel() < 2**26 else tensor
 
-    monkeypatch.setattr(TorchHost, "empty", poisoned)
+    monkeypatch.setattr(memory, "allocate", poisoned)
 
 
 @pytest.fixture

@@ -1,70 +1,69 @@
-"""The one file that calls CuPy, against a stand-in that runs its launches in the emulator.
+"""The one file that calls CuPy, against a stand-in that logs its launches.
 
-This shows that the calls are made in order with the right values; it cannot show that a driver takes them.
+This shows that the calls are made in order with the right values; test_gpu.py shows that a driver takes them.
 """
 
 import contextlib
+import ctypes
 from types import SimpleNamespace
 
-import cupy
-import pytest
-import torch
-from oracle import LEVELS, attend, attention_inputs
+import numpy as np
 
-from rtkernels.ops import attention
-from rtkernels.runtime import cuda, emulator
-from rtkernels.runtime.arrays import from_dlpack
+from rtkernels.runtime import cuda
+from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.host import NumpyHost
 from rtkernels.runtime.launch import Kernel
+from rtkernels.runtime.route import Variant
+
+SOURCE = 'extern "C" __global__ void own(bool flag, float* out, List<int, 3> steps, double factor) {}'
+TYPES = ctypes.c_bool, ctypes.c_void_p, ctypes.c_int * 3, ctypes.c_double
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    log, devices, pending = [], [], []
-    launch = Kernel.launch
+def stand_in(log, state):
+    """Device n has the context 100 + n, and its function is 200 + n."""
 
     @contextlib.contextmanager
     def on_device(index):
-        devices.append(index)
+        outer = state.context
         yield
-        devices.pop()
+        state.context = outer
 
     def module(code, options):
-        log.append(("compile", devices[-1]))
+        log.append(("compile", state.context))
+        function = SimpleNamespace(ptr=state.context + 100)
+        return SimpleNamespace(get_function=lambda name: SimpleNamespace(kernel=function))
 
-        def function(grid, block, values, stream, shared_mem):
-            assert all(type(x) is tuple for x in (grid, block, values)) and all(v.size == 1 for v in values)
-            log.append(("launch", devices[-1], stream.ptr))
-            kernel, arguments = pending.pop()
-            assert code == kernel.text
-            emulator.launch(kernel, grid, block, list(values), arguments, shared_mem)
+    def launch(function, *shape_and_arguments):
+        *shape, stream, table, extra = shape_and_arguments
+        places = (ctypes.c_void_p * len(TYPES)).from_address(table)
+        flag, out, steps, factor = (kind.from_address(at) for kind, at in zip(TYPES, places, strict=True))
+        state.arguments = flag.value, out.value, steps[:], factor.value
+        assert shape == [5, 2, 1, 64, 1, 1, 48] and not extra
+        log.append(("launch", function, state.context, stream))
 
-        return SimpleNamespace(get_function=lambda name: function)
-
-    def remembering(kernel, host, blocks, threads, *arguments):
-        pending.append((kernel, arguments))
-        monkeypatch.setattr(kernel, "compiled", kernel.compiled if log else {})
-        launch(kernel, host, blocks, threads, *arguments)
-
-    # The streams are real: wrapping a handle needs no device.
-    streams = {"Stream": cupy.cuda.Stream, "ExternalStream": cupy.cuda.ExternalStream}
-    stand_in = SimpleNamespace(RawModule=module, cuda=SimpleNamespace(Device=on_device, **streams))
-    monkeypatch.setattr(cuda, "load_cupy", lambda: stand_in)
-    monkeypatch.setattr(Kernel, "launch", remembering)
-    return log
+    driver = SimpleNamespace(
+        launchKernel=launch,
+        ctxGetCurrent=lambda: state.context,
+        ctxSetCurrent=lambda context: setattr(state, "context", context),
+    )
+    runtime = SimpleNamespace(setDevice=lambda index: driver.ctxSetCurrent(100 + index))
+    return SimpleNamespace(
+        RawModule=module, cuda=SimpleNamespace(Device=on_device, driver=driver, runtime=runtime)
+    )
 
 
-def test_launches_go_to_the_hosts_device_and_stream(launches):
-    inputs = attention_inputs()
+def test_launches_go_to_the_hosts_device_and_stream(monkeypatch):
+    log, state, out = [], SimpleNamespace(context=100), from_numpy(np.zeros(4, np.float32))
+    monkeypatch.setattr(cuda, "load_cupy", lambda: stand_in(log, state))
+    kernel, host = Kernel("own.cu", "own", {}, Variant({"own.cu": SOURCE})), NumpyHost()
     for device, stream in (("cuda:1", 0), ("cuda:1", 0x7F00DEAD0000), ("cuda:0", 0)):
-        host, (value, *samples) = NumpyHost(), map(from_dlpack, inputs)
         host.backend, host.device, host.stream = "cuda", device, stream
-        call = attention.plain(host, value, sum(LEVELS, ()), *samples)
-        torch.testing.assert_close(torch.from_numpy(attention.forward(host, call).numpy()), attend(*inputs))
-    assert launches == [
-        ("compile", 1),
-        ("launch", 1, 0),
-        ("launch", 1, 0x7F00DEAD0000),
-        ("compile", 0),
-        ("launch", 0, 0),
+        kernel.launch(host, (5, 2), 64, True, out, (7, -8, 9), 0.1, shared_bytes=48)
+        assert state.arguments == (True, out.address, [7, -8, 9], 0.1) and state.context == 100
+    assert log == [
+        ("compile", 101),
+        ("launch", 201, 101, 0),
+        ("launch", 201, 101, 0x7F00DEAD0000),
+        ("compile", 100),
+        ("launch", 200, 100, 0),
     ]

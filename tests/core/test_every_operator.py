@@ -114,8 +114,8 @@ def test_higher_and_forward_derivatives_are_refused(function, make):
 
 @operators
 def test_backward_uses_the_backend_of_its_forward(monkeypatch, function, make):
-    launches, launch = [], emulator.launch
-    monkeypatch.setattr(emulator, "launch", lambda *a, **k: (launches.append(a[0].entry), launch(*a, **k)))
+    launches, launch = [], emulator._emulate
+    monkeypatch.setattr(emulator, "_emulate", lambda *a, **k: (launches.append(a[0].entry), launch(*a, **k)))
     inputs = [x.requires_grad_() for x in make()]
     on_cpu = function(*inputs).sum()
     with rtkernels.backend("emulator"):

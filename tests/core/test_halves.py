@@ -46,9 +46,7 @@ def test_every_value_and_every_tie(monkeypatch, half, way):
         out = torch.empty_like(source, dtype=dtype)
         arrays = from_dlpack(out), from_dlpack(source)
         if "kernel" in way:
-            convert(arrays[0].dtype, arrays[1].dtype, way).run(
-                1, 1, (arrays[0].address, arrays[1].address, len(out))
-            )
+            convert(arrays[0].dtype, arrays[1].dtype, way).run(NumpyHost(), 1, 1, (*arrays, len(out)))
         else:
             copying.copy(NumpyHost(way), *arrays)
         torch.testing.assert_close(out, source.to(dtype), rtol=0, atol=0, equal_nan=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate
@@ -11,7 +12,7 @@ import numpy as np
 from rtkernels.ops.attention import cpu_kernels as kernels
 from rtkernels.ops.attention.rules import Call
 from rtkernels.runtime.arrays import Array, from_numpy
-from rtkernels.runtime.cpu.kernel import CpuKernel
+from rtkernels.runtime.cpu.kernel import Address, CpuKernel
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
 from rtkernels.runtime.host import Host
 
@@ -59,27 +60,27 @@ class _Work:
         self.touches = self.queries * sum(call.form.points) * call.form.filter.taps**2  # of one plane
         self.workers = workers_for(self.planes * self.touches * self.channels, host.threads)
         self.levels = _level_table(call.sizes, call.form.points)
-        reference = call.reference.address if call.reference else 0
-        inputs = call.locations.address, call.weights.address, reference, self.levels.address
+        reference = call.reference or 0
+        inputs = call.locations, call.weights, reference, self.levels
         self.order = _encoder_order(call.sizes) if self.queries == self.pixels else None
         self.common = (
             *inputs,
-            self.order.address if self.order else 0,
+            self.order or 0,
             self.queries,
             self.heads,
-            rows.address,
+            rows,
         )
 
     def read_values(
-        self, get_kernel: Callable[..., CpuKernel], gradients: tuple[int, int, int] = (0, 0, 0)
+        self, get_kernel: Callable[..., CpuKernel], gradients: tuple[Address, Address, Address] = (0, 0, 0)
     ) -> None:
         """Runs a `Sampling` kernel over every plane."""
-        form, value, workers = self.call.form, self.call.value, self.workers
+        host, form, value, workers = self.host, self.call.form, self.call.value, self.workers
         pixels, heads, channels, queries = self.pixels, self.heads, self.channels, self.queries
         if self.touches < _TOUCHES_TO_PACK * pixels or not 4096 <= pixels * channels < _MOST_PACKED:
             tile = tile_for(queries, self.planes, workers)
-            arguments = kernels.Sampling._make((*self.common, value.address, pixels, 0, tile, *gradients))
-            get_kernel(form, False).run(self.planes * -(-queries // tile), workers, arguments)
+            arguments = kernels.Sampling._make((*self.common, value, pixels, 0, tile, *gradients))
+            get_kernel(form, False).run(host, self.planes * -(-queries // tile), workers, arguments)
             return
         # A few planes at a time, so that the copy is small and still in cache when it is read.
         wave = min(self.planes, workers)
@@ -87,11 +88,11 @@ class _Work:
         pack, kernel = kernels.pack(value.dtype, form.real, channels), get_kernel(form, True)
         for first in range(0, self.planes, wave):
             planes, tile = min(wave, self.planes - first), tile_for(pixels, 1, workers)
-            packing = kernels.Packing(value.address, packed.address, pixels, heads, first, planes, tile)
-            pack.run(-(-pixels // tile), workers, packing)
+            packing = kernels.Packing(value, packed, pixels, heads, first, planes, tile)
+            pack.run(host, -(-pixels // tile), workers, packing)
             tile = tile_for(queries, planes, workers)
-            arguments = kernels.Sampling(*self.common, packed.address, pixels, first, tile, *gradients)
-            kernel.run(planes * -(-queries // tile), workers, arguments)
+            arguments = kernels.Sampling(*self.common, packed, pixels, first, tile, *gradients)
+            kernel.run(host, planes * -(-queries // tile), workers, arguments)
 
     def value_gradient(self) -> Array:
         form, host = self.call.form, self.host
@@ -106,9 +107,9 @@ class _Work:
             )
         else:
             sums = gradient = host.zeros(self.call.value.shape, form.real)
-        layout = gradient.address, self.pixels, parts.address, parts.shape[0]
-        arguments = kernels.Scattering(*self.common, *layout, sums.address, per_worker)
-        kernels.scatter(form, band, staged).run(strips * parts.shape[0], workers, arguments)
+        layout = gradient, self.pixels, parts, parts.shape[0]
+        arguments = kernels.Scattering(*self.common, *layout, sums, per_worker)
+        kernels.scatter(form, band, staged).run(host, strips * parts.shape[0], workers, arguments)
         return host.dense(gradient, form.value_dtype)
 
 
@@ -138,15 +139,14 @@ def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) 
         per_head = None
         if needs[3] and call.reference:
             per_head = host.empty((*call.locations.shape[:4], call.form.reference_size), call.form.real)
-        work.read_values(
-            kernels.differentiate, (locations.address, weights.address, per_head.address if per_head else 0)
-        )
+        work.read_values(kernels.differentiate, (locations, weights, per_head or 0))
         gradients[1:3] = locations, weights
         if per_head and call.reference:
-            total = host.empty(call.reference.shape, call.form.real)
-            with np.errstate(all="ignore"):
-                per_head.numpy().sum(axis=2, out=total.numpy())
-            gradients[3] = host.dense(total, call.reference.dtype)
+            gradients[3] = total = host.empty(call.reference.shape, call.reference.dtype)
+            kernel = kernels.sum_heads(call.form.real, total.dtype, math.prod(total.shape[2:]))
+            kernel.run(
+                host, 1, 1, kernels.HeadShares(per_head, total, math.prod(total.shape[:2]), work.heads)
+            )
     if needs[0]:
         gradients[0] = work.value_gradient()
     return gradients

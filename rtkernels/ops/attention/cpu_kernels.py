@@ -14,7 +14,7 @@ from rtkernels.ops.attention.rules import Form
 from rtkernels.ops.sampling.footprint import Footprint
 from rtkernels.ops.sampling.taps import PackedPixels, Pixels, Taps
 from rtkernels.runtime.cpu import rows, simd
-from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
+from rtkernels.runtime.cpu.kernel import Address, Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer
 from rtkernels.runtime.cpu.simd import Value, Variable, constant, fma, loop, select, when
 
@@ -29,48 +29,55 @@ def sample_lanes(points: tuple[int, ...]) -> int:
 
 class Sampling(NamedTuple):
     # The first fields are the same in `Scattering`: `_Samples` reads them from either.
-    locations: int
-    weights: int
-    reference: int
-    levels: int  # int32 [3, lanes]: each sample's level's width, height and first pixel
-    order: int  # int32: the order in which to visit an image's queries, or 0
+    locations: Address
+    weights: Address
+    reference: Address
+    levels: Address  # int32 [3, lanes]: each sample's level's width, height and first pixel
+    order: Address  # int32: the order in which to visit an image's queries, or 0
     queries: int
     heads: int
-    rows: int  # [B, Q, H, D]: the output, or its gradient
-    source: int  # the values, or the planes that `pack` made of them
+    rows: Address  # [B, Q, H, D]: the output, or its gradient
+    source: Address  # the values, or the planes that `pack` made of them
     pixels: int
     first_plane: int
     tile: int  # queries in a task
-    grad_locations: int
-    grad_weights: int
-    grad_reference: int  # [B, Q, H, L, 2 or 4], or 0
+    grad_locations: Address
+    grad_weights: Address
+    grad_reference: Address  # [B, Q, H, L, 2 or 4], or 0
 
 
 class Scattering(NamedTuple):
-    locations: int
-    weights: int
-    reference: int
-    levels: int
-    order: int
+    locations: Address
+    weights: Address
+    reference: Address
+    levels: Address
+    order: Address
     queries: int
     heads: int
-    rows: int
-    grad_value: int
+    rows: Address
+    grad_value: Address
     pixels: int
-    parts: int  # int64 [part_count, 4]: first sample, end sample, first pixel, end pixel
+    parts: Address  # int64 [part_count, 4]: first sample, end sample, first pixel, end pixel
     part_count: int
-    sums: int  # scratch planes, with a spare pixel before each part
+    sums: Address  # scratch planes, with a spare pixel before each part
     sums_per_worker: int  # else there is one per band of every plane
 
 
 class Packing(NamedTuple):
-    value: int
-    packed: int
+    value: Address
+    packed: Address
     pixels: int
     heads: int
     first_plane: int
     planes: int
     tile: int  # pixels in a task
+
+
+class HeadShares(NamedTuple):
+    shares: Address  # [queries, heads, width]
+    total: Address
+    queries: int  # of all images
+    heads: int
 
 
 class _Samples:
@@ -286,5 +293,17 @@ def pack(dtype: str, real: str, channels: int) -> Body:
                 for pixel in loop(first, simd.minimum(first + _PREFETCH_PIXELS, end)):
                     (source + (pixel + _PREFETCH_PIXELS) * stride).prefetch(min(channels, 128))
                     rows.copy_row(spare + (pixel + 1) * channels, source + pixel * stride, channels, real)
+
+    return body
+
+
+@cpu_kernel(HeadShares)
+def sum_heads(real: str, dtype: str, width: int) -> Body:
+    def body(_: Value, __: Value, args: Any) -> None:
+        for query in loop(0, args.queries):
+            total = Variable(constant(0, real, width))
+            for head in loop(0, args.heads):
+                total.value += (Pointer(args.shares, real) + (query * args.heads + head) * width).load(width)
+            Pointer(args.total, dtype)[query * width] = total.value
 
     return body

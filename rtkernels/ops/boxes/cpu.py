@@ -23,7 +23,10 @@ def _turn(clockwise: bool) -> float:
 
 
 def _run_per_box(host: Host, kernel: Any, count: int, arguments: tuple[Any, ...]) -> None:
-    kernel.run(blocks_for(count, BOXES_PER_TASK), workers_for(count * _BOX_COST, host.threads), arguments)
+    host.forbid_replay()  # these kernels are given bare addresses
+    kernel.run(
+        host, blocks_for(count, BOXES_PER_TASK), workers_for(count * _BOX_COST, host.threads), arguments
+    )
 
 
 def _table(host: Host, boxes: Array, clockwise: bool, order: int = 0, unbounded: bool = False) -> Array:
@@ -55,7 +58,7 @@ def _pairwise(
     arguments = kernels.Pairwise(
         row_table.address, rows, column_table.address, columns, over_first, band, ious.address
     )
-    kernels.pairwise(ious.dtype).run(blocks_for(rows, band) * tiles, workers, arguments)
+    kernels.pairwise(ious.dtype).run(host, blocks_for(rows, band) * tiles, workers, arguments)
 
 
 def box_iou(host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array) -> None:
@@ -65,7 +68,7 @@ def box_iou(host: Host, first: Array, second: Array, over_first: bool, clockwise
 box_iou_backward = _aligned
 
 
-def _ranking(scores: Array) -> Any:
+def _ranking(host: Host, scores: Array) -> Any:
     """Descending, NaN first, and the lower index first among equals."""
     count = scores.shape[0]
     if scores.dtype == "float64":
@@ -73,14 +76,14 @@ def _ranking(scores: Array) -> Any:
     # Sorting integers that end in the index is several times quicker than a stable sort.
     keys = np.empty(count, np.int64)
     arguments = kernels.Scores(scores.address, scores.strides[0], count, keys.ctypes.data)
-    kernels.sort_keys(scores.dtype).run(1, 1, arguments)
+    kernels.sort_keys(scores.dtype).run(host, 1, 1, arguments)
     keys.sort()
     keys &= 0xFFFFFFFF
     return keys
 
 
 def nms(host: Host, boxes: Array, scores: Array, labels: Array | None, cut: float, clockwise: bool) -> Array:
-    count, order = boxes.shape[0], _ranking(scores)
+    count, order = boxes.shape[0], _ranking(host, scores)
     order_at, kept = order.ctypes.data, (ctypes.c_int64 * (1 + count))()
     table = _table(host, boxes, clockwise, order_at, unbounded=cut < 0)
     if labels is not None and labels.dtype != "int64":
@@ -90,10 +93,10 @@ def nms(host: Host, boxes: Array, scores: Array, labels: Array | None, cut: floa
     # One worker settles a tile in order; then its survivors meet all later tiles at once.
     for top in range(0, count, TILE):
         bottom = min(top + TILE, count)
-        kernel.run(1, 1, kernels.Suppression(*shared, top, bottom, top))
+        kernel.run(host, 1, 1, kernels.Suppression(*shared, top, bottom, top))
         if bottom < count:
             later = kernels.Suppression(*shared, top, bottom, bottom)
-            kernel.run(blocks_for(count - bottom, TILE), host.threads, later)
+            kernel.run(host, blocks_for(count - bottom, TILE), host.threads, later)
     keep = host.empty((kept[0],), "int64")
     ctypes.memmove(keep.address, ctypes.byref(kept, 8), 8 * kept[0])
     return keep

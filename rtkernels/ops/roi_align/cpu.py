@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-from array import array as words
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -15,10 +14,10 @@ from rtkernels.ops.roi_align import cpu_kernels as kernels
 from rtkernels.ops.roi_align import cpu_lattice, rules
 from rtkernels.ops.roi_align.cpu_kernels import Map
 from rtkernels.ops.roi_align.rules import Form, Pooling
-from rtkernels.runtime.arrays import Array, Shape, from_numpy
-from rtkernels.runtime.cpu.kernel import CpuKernel
+from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape, from_numpy
+from rtkernels.runtime.cpu.kernel import Address, CpuKernel
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
-from rtkernels.runtime.host import Host
+from rtkernels.runtime.host import Host, NumpyHost
 
 _CHANNELS_LAST_BAND = 512
 _PLANAR_BAND = 32
@@ -39,16 +38,33 @@ def band_for(channels: int, wanted: int) -> int:
     return below if below * 3 >= wanted or below == channels else min(n for n in divisors if n > wanted)
 
 
-def _map_row(address: int, shape: Shape, band: int, channels_last: bool) -> Map:
-    _, channels, height, width = shape
+def _map_row(array: Array, band: int, channels_last: bool) -> Map:
+    _, channels, height, width = array.shape
     strides = (band, channels) if channels_last else (band * height * width, 1)
-    return Map(address, height, width, channels * height * width, *strides)
+    return Map(array, height, width, channels * height * width, *strides)
 
 
 @lru_cache(maxsize=256)
 def _preparation(form: Form, shapes: tuple[Shape, ...], pooling: Pooling) -> tuple[CpuKernel, Array]:
     levels = [(*shape[2:], scale) for shape, scale in zip(shapes, pooling.scales, strict=True)]
     return cpu_lattice.prepare(form._replace(channels=0, dtype="")), from_numpy(np.array(levels, np.float64))
+
+
+def _refuse_bad_rois(table: int, rois: int, boxes: int, dtype: str, images: int) -> None:
+    bad = int(ctypes.c_double.from_address(table + 8 * boxes * cpu_lattice.FIELDS).value)
+    if bad >= 0:
+        row = Array(rois + bad * 6 * ITEMSIZE[dtype], (6,), (1,), dtype)
+        raise rules.bad_roi(bad, NumpyHost().dense(row, "float64").tolist(), images)
+
+
+def _write_words(address: int, *words: int) -> None:
+    (ctypes.c_int64 * len(words)).from_address(address)[:] = list(words)
+
+
+def _map_table(host: Host, maps: Sequence[Map]) -> Array:
+    table = host.scratch(len(maps) * len(Map._fields), "int64")
+    host.perform(_write_words, table, *sum(maps, ()))
+    return table
 
 
 class _Work:
@@ -61,25 +77,9 @@ class _Work:
         self.boxes, self.images = rois.shape[0], shapes[0][0]
         self.table = host.scratch(self.boxes * cpu_lattice.FIELDS + 1, "float64")
         prepare, levels = _preparation(form, tuple(shapes), pooling)
-        prepare.run(
-            1,
-            1,
-            (
-                rois.address,
-                self.boxes,
-                self.table.address,
-                levels.address,
-                len(shapes),
-                self.images,
-                *pooling[:2],
-                *pooling[3:],
-            ),
-        )
-        bad = int(
-            ctypes.c_double.from_address(self.table.address + 8 * self.boxes * cpu_lattice.FIELDS).value
-        )
-        if bad >= 0:
-            raise rules.bad_roi(bad, host.dense(rois, "float64").numpy()[bad].tolist(), self.images)
+        sizes = len(shapes), self.images, *pooling[:2], *pooling[3:]
+        prepare.run(host, 1, 1, (rois, self.boxes, self.table, levels, *sizes))
+        host.perform(_refuse_bad_rois, self.table, rois, self.boxes, rois.dtype, self.images)
         self.bins = pooling.height * pooling.width
         samples = pooling.sampling_ratio**2 if pooling.sampling_ratio > 0 else 8  # a guess, for planning only
         self.touches = self.bins * samples * form.filter.taps**2  # by one box
@@ -87,6 +87,7 @@ class _Work:
 
     def sorted_boxes(self, column: int) -> tuple[Any, Any]:
         """Box numbers in order of a column that groups them by map, and where each map's start."""
+        self.host.forbid_replay()
         keys = self.table.numpy()[column : -1 : cpu_lattice.FIELDS]
         order = keys.argsort(kind="stable")
         return order, keys[order].searchsorted(np.arange(len(self.shapes) * self.images + 1))
@@ -103,7 +104,7 @@ class _Work:
         features: Sequence[Array],
         channels_last: bool,
         pooled: Array,
-        moments: int = 0,
+        moments: Address = 0,
     ) -> None:
         """Runs a `Pooled` kernel over every box and band."""
         form, workers, band = self.form, self.workers, self.band(channels_last)
@@ -111,19 +112,10 @@ class _Work:
 
         def run(kernel: CpuKernel, order: Any, maps: Sequence[Map], first_band: int, band_count: int) -> None:
             boxes = self.boxes if order is None else len(order)
-            table, tile = words("q", sum(maps, ())), tile_for(boxes, band_count, workers)
-            inputs = self.table.address, 0 if order is None else order.ctypes.data, table.buffer_info()[0]
-            arguments = (
-                *inputs,
-                *self.pooling[:2],
-                pooled.address,
-                tiles.address,
-                boxes,
-                tile,
-                first_band,
-                moments,
-            )
-            kernel.run(band_count * -(-boxes // tile), workers, arguments)
+            tile = tile_for(boxes, band_count, workers)
+            inputs = self.table, 0 if order is None else order.ctypes.data, _map_table(self.host, maps)
+            arguments = (*inputs, *self.pooling[:2], pooled, tiles, boxes, tile, first_band, moments)
+            kernel.run(self.host, band_count * -(-boxes // tile), workers, arguments)
 
         order = None
         if self.boxes > _FEW_BOXES or not (
@@ -133,7 +125,7 @@ class _Work:
             if not channels_last:
                 order = self._read_packed(get_kernel, run, features, order, bounds)
         if order is None or len(order):
-            maps = [_map_row(feature.address, feature.shape, band, channels_last) for feature in features]
+            maps = [_map_row(feature, band, channels_last) for feature in features]
             run(
                 get_kernel(form, band, not channels_last, form.dtype, not channels_last),
                 order,
@@ -170,7 +162,9 @@ class _Work:
                 )
                 tile = -(-tile_for(pixels, count, workers) // kernels.PACK_PIXELS) * kernels.PACK_PIXELS
                 packing = kernels.Packing(planes, packed.address, pixels, count, tile)
-                kernels.pack(form.dtype, form.real, band).run(count * -(-pixels // tile), workers, packing)
+                kernels.pack(form.dtype, form.real, band).run(
+                    self.host, count * -(-pixels // tile), workers, packing
+                )
                 band_zero = packed.address - first * band_size * packed.itemsize
                 source = Map(band_zero, feature.shape[2], feature.shape[3], 0, band_size, band)
                 run(
@@ -229,11 +223,11 @@ def backward(
     workers = max(1, min(workers, tasks))
     order, bounds = work.sorted_boxes(_MAP)
     sums, tiles = host.empty((workers, largest * band), form.real), work.tiles(band, workers)
-    maps = words("q", [x for g in gradients for x in _map_row(g.address, g.shape, band, channels_last)])
-    inputs = work.table.address, order.ctypes.data, maps.buffer_info()[0], *pooling[:2], grad_output.address
+    maps = _map_table(host, [_map_row(gradient, band, channels_last) for gradient in gradients])
+    inputs = work.table.address, order.ctypes.data, maps.address, *pooling[:2], grad_output.address
     scratch = tiles.address, bounds.ctypes.data, stripes.address, work.images, sums.address, largest * band
     kernels.scatter(form, band, planar, not channels_last).run(
-        tasks, workers, kernels.Striped(*inputs, *scratch)
+        host, tasks, workers, kernels.Striped(*inputs, *scratch)
     )
     return gradients
 
@@ -250,9 +244,7 @@ def box_backward(
     work = _Work(host, form, rois, pooling, [feature.shape for feature in features])
     bands = form.channels // work.band(channels_last)
     moments, out = host.empty((work.boxes, bands, 6), "float64"), host.empty(rois.shape, rois.dtype)
-    work.read_features(kernels.measure_moments, features, channels_last, grad_output, moments.address)
-    arguments = kernels.BoxGradients(
-        work.table.address, moments.address, work.boxes, bands, pooling.clockwise, out.address
-    )
-    kernels.box_gradients(rois.dtype).run(1, 1, arguments)
+    work.read_features(kernels.measure_moments, features, channels_last, grad_output, moments)
+    arguments = kernels.BoxGradients(work.table, moments, work.boxes, bands, pooling.clockwise, out)
+    kernels.box_gradients(rois.dtype).run(host, 1, 1, arguments)
     return out

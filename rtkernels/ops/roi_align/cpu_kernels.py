@@ -14,7 +14,7 @@ from rtkernels.ops.roi_align.cpu_lattice import LANES, Bin, Lattice, may_touch_r
 from rtkernels.ops.roi_align.rules import Form
 from rtkernels.ops.sampling.taps import Pixels, Taps
 from rtkernels.runtime.cpu import rows, simd
-from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
+from rtkernels.runtime.cpu.kernel import Address, Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer
 from rtkernels.runtime.cpu.simd import Value, Variable, constant, fma, loop, minimum, select, when
 
@@ -72,12 +72,12 @@ class Packing(NamedTuple):
 
 
 class BoxGradients(NamedTuple):
-    table: int
-    moments: int
+    table: Address
+    moments: Address
     boxes: int
     bands: int
     clockwise: int
-    out: int
+    out: Address
 
 
 def _read_map(args: Any, level: Value) -> Map:

@@ -21,9 +21,12 @@ import numba
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu import simd, threads
 from rtkernels.runtime.cpu.memory import Pointer
+from rtkernels.runtime.host import Host
 
+Address = Array | int
 Body = Callable[[Any, Any, Any], None]
 
 _HEADER = 2  # words before the arguments: the next task, the number of tasks
@@ -102,7 +105,11 @@ class CpuKernel:
         self._compiled = threads.cached_if_possible(lambda cache: numba.cfunc(signature, cache=cache)(entry))
         self._call = self._compiled.ctypes
 
-    def run(self, tasks: int, workers: int, arguments: tuple[Any, ...]) -> None:
+    def run(self, host: Host, tasks: int, workers: int, arguments: tuple[Any, ...]) -> None:
+        """As a step that `host` may record, so an address should be given as its `Array`."""
+        host.perform(self.start, tasks, workers, *arguments)
+
+    def start(self, tasks: int, workers: int, *arguments: Any) -> None:
         """`worker` stays below `workers`. The result must not depend on who does which task."""
         block = self._block(self._pack(0, tasks, *arguments))
         address = ctypes.addressof(block)

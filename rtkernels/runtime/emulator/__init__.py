@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.emulator import build
@@ -65,24 +63,27 @@ def dry_run() -> Iterator[list[tuple[Kernel, tuple[int, ...]]]]:
         _dry.launches = outer
 
 
-def _buffers(kernel: Kernel, arguments: tuple[Any, ...]) -> list[_Buffer]:
-    buffers = []
-    for parameter, argument in zip(kernel.parameters, arguments, strict=True):
-        for array in argument if parameter.length is not None else [argument]:
-            if isinstance(array, Array):
-                buffers.append(
-                    _Buffer(*array.extent(), array.itemsize, not parameter.const, parameter.name.encode())
-                )
-    return buffers
+def launcher(
+    kernel: Kernel, elements: list[Any], grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int
+) -> Callable[..., None]:
+    """Gives `start(stream, *elements)`, for the addresses of arrays that are laid out as these are."""
+    parameters = [parameter for parameter in kernel.parameters for _ in range(parameter.length or 1)]
+    spans: list[Any] = [
+        (index, *(edge - x.address for edge in x.extent()), x.itemsize, not own.const, own.name.encode())
+        for index, (own, x) in enumerate(zip(parameters, elements, strict=True))
+        if isinstance(x, Array)
+    ]
+
+    def start(_: int, *values: Any) -> None:
+        kernel.staging.pack_into(kernel.staging.memory, 0, *values)
+        buffers = [_Buffer(values[i] + first, values[i] + end, *rest) for i, first, end, *rest in spans]
+        _emulate(kernel, grid, block, buffers, shared_bytes)
+
+    return start
 
 
-def launch(
-    kernel: Kernel,
-    grid: tuple[int, ...],
-    block: tuple[int, ...],
-    values: list[Any],
-    arguments: tuple[Any, ...],
-    shared_bytes: int,
+def _emulate(
+    kernel: Kernel, grid: tuple[int, ...], block: tuple[int, ...], buffers: list[_Buffer], shared_bytes: int
 ) -> None:
     if getattr(_dry, "launches", None) is not None:
         _dry.launches.append((kernel, block))
@@ -91,15 +92,13 @@ def launch(
     library = kernel.compiled.get(chosen.architecture)
     if library is None:
         library = kernel.compiled[chosen.architecture] = build.kernel_library(kernel, chosen.architecture)
-    stored = [np.asarray(value) for value in values]
-    sizes = [library.parameter_size(index) for index in range(len(stored) + 1)]
-    if sizes != [*(value.nbytes for value in stored), 0]:
+    sizes = [library.parameter_size(index) for index in range(len(kernel.parameters) + 1)]
+    if sizes != [*kernel.staging.sizes, 0]:
         raise TypeError(f"{kernel.entry}: the compiled parameters differ from the signature as it was read")
-    buffers = _buffers(kernel, arguments)
     with _one_launch:
         fault = build.scheduler().emulate(
             library.run_thread,
-            (ctypes.c_void_p * len(stored))(*(value.ctypes.data for value in stored)),
+            ctypes.c_void_p(kernel.staging.table),
             (ctypes.c_uint * 3)(*grid),
             (ctypes.c_uint * 3)(*block),
             (_Buffer * len(buffers))(*buffers),

@@ -1,0 +1,111 @@
+"""A call that repeats an earlier one's layout skips the planning, and must not inherit anything else."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+from oracle import (
+    LEVELS,
+    assert_close,
+    assert_matches_reference,
+    attend,
+    attend_fused,
+    attention_inputs,
+    expected_from,
+    fused_inputs,
+    pool,
+    roi_inputs,
+    with_gradients,
+)
+
+import rtkernels
+from rtkernels.torch import replay
+
+
+def strided(inputs):
+    return [x.transpose(0, 1).contiguous().transpose(0, 1) for x in inputs]
+
+
+def halved(inputs):
+    return [inputs[0].bfloat16(), *inputs[1:]]
+
+
+def boxes(device):
+    return [torch.rand(9, 5, device=device) + torch.tensor([0, 0, 1, 1, 0], device=device) for _ in range(2)]
+
+
+CALLS = {
+    "attention": (attend, attention_inputs),
+    "encoder": (attend, partial(attention_inputs, queries=75)),
+    "strided": (attend, lambda device: strided(attention_inputs(device))),
+    "fused bfloat16": (attend_fused, lambda device: halved(fused_inputs(device))),
+    "roi": (pool, roi_inputs),
+    "roi channels-last": (pool, partial(roi_inputs, channels_last=True)),
+    "roi sorted": (pool, partial(roi_inputs, boxes=40)),
+    "iou": (partial(rtkernels.box_iou_rotated, aligned=True), boxes),
+}
+
+
+@pytest.mark.parametrize(("function", "make"), CALLS.values(), ids=CALLS)
+def test_fresh_inputs_of_the_same_layout(device, function, make):
+    first, second = make(device), make(device)
+    assert_matches_reference(function, first)
+    known = len(replay._replays)
+    for tensor in first:
+        tensor.fill_(torch.nan)
+    assert_matches_reference(function, second)
+    assert len(replay._replays) == known
+
+
+def test_a_repeat_is_not_planned_again(device, monkeypatch):
+    with_gradients(attend, attention_inputs(device)), pool(*roi_inputs(device, channels_last=True))
+    monkeypatch.setattr(replay, "view", None)
+    assert_matches_reference(attend, attention_inputs(device))
+    inputs = roi_inputs(device, channels_last=True)
+    assert_close([pool(*inputs)], expected_from(pool, inputs)[:1])
+
+
+def test_level_sizes_are_read_each_time(device):
+    inputs, shapes = attention_inputs(device), torch.tensor(LEVELS)
+    for levels in (LEVELS, [(9, 7), (3, 4)]):
+        found = attend(*inputs, shapes.copy_(torch.tensor(levels)))
+        assert_close([found], expected_from(partial(attend, levels=levels), inputs)[:1])
+
+
+def test_another_alignment_gets_its_own_kernel(device):
+    value, *samples = attention_inputs(device)
+    expected = attend(value, *samples)
+    shifted = value.new_empty(value.numel() + 1)[1:].view_as(value).copy_(value)
+    assert_close([attend(shifted, *samples)], [expected])
+
+
+def test_one_tensor_given_twice_and_then_two(device):
+    first, second = boxes(device)
+    rtkernels.box_iou_rotated(first, first)
+    with rtkernels.backend("reference"):
+        expected = rtkernels.box_iou_rotated(first.double(), second.double())
+    assert_close([rtkernels.box_iou_rotated(first, second)], [expected])
+
+
+def test_a_bad_roi_is_still_refused():
+    features, rois = roi_inputs(channels_last=True)
+    pool(features, rois)
+    rois[4, 0] = 2
+    with pytest.raises(ValueError, match=r"rois\[4\] has batch index 2"):
+        pool(features, rois)
+
+
+def test_threads_share_a_replay(device):
+    cases = [attention_inputs(device) for _ in range(4)]
+    expected = [attend(*inputs) for inputs in cases]
+    with ThreadPoolExecutor(4) as workers:
+        found = list(workers.map(lambda inputs: attend(*inputs), cases * 25))
+    assert_close(found, expected * 25)
+
+
+def test_only_so_many_are_kept(monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_REPLAYS", 3)
+    for queries in range(1, 9):
+        assert_matches_reference(attend, attention_inputs(queries=queries))
+        assert len(replay._replays) <= 3
