@@ -21,14 +21,17 @@ _TOUCHES_TO_PACK = 8
 _STRIP_PIXELS = 56
 _MOST_PACKED = 2**31  # elements of a plane; taps index them in 32 bits
 _LEAST_BAND = 8
+_GROUP_SAMPLES = 8
 
 
 @lru_cache(maxsize=256)
-def _level_table(sizes: tuple[int, ...], points: tuple[int, ...]) -> Array:
+def _level_table(sizes: tuple[int, ...], points: tuple[int, ...], group: int) -> Array:
     heights, widths = np.array(sizes[::2]), np.array(sizes[1::2])
     starts = np.cumsum(heights * widths) - heights * widths
-    table = np.zeros((3, kernels.sample_lanes(points)), np.int32)  # spare lanes sample an empty level
-    table[:, : sum(points)] = np.repeat([widths, heights, starts], points, axis=1)
+    table = np.zeros(
+        (3, kernels.sample_lanes(group * sum(points))), np.int32
+    )  # spare lanes sample an empty level
+    table[:, : group * sum(points)] = np.tile(np.repeat([widths, heights, starts], points, axis=1), group)
     return from_numpy(table)
 
 
@@ -51,21 +54,35 @@ def _encoder_order(sizes: tuple[int, ...]) -> Array:
     return from_numpy(np.concatenate(keys).argsort(kind="stable").astype(np.int32))
 
 
+def _group_for(call: Call) -> int:
+    """How many heads share a vector, where one has too few samples to fill it."""
+    samples, (_, pixels, heads, channels) = sum(call.form.points), call.value.shape
+    if _GROUP_SAMPLES % samples or pixels * heads * channels >= _MOST_PACKED:
+        return 1
+    return math.gcd(heads, _GROUP_SAMPLES // samples)
+
+
 class _Work:
     def __init__(self, host: Host, call: Call, rows: Array) -> None:
         assert call.sizes is not None
         self.host, self.call, self.sizes = host, call, call.sizes
         images, self.pixels, self.heads, self.channels = call.value.shape
-        self.queries, self.planes = call.locations.shape[1], images * self.heads
-        self.touches = self.queries * sum(call.form.points) * call.form.filter.taps**2  # of one plane
-        self.workers = workers_for(self.planes * self.touches * self.channels, host.threads)
-        self.levels = _level_table(call.sizes, call.form.points)
-        reference = call.reference or 0
-        inputs = call.locations, call.weights, reference, self.levels
-        self.order = _encoder_order(call.sizes) if self.queries == self.pixels else None
+        self.queries = call.locations.shape[1]
+        touches = self.queries * sum(call.form.points) * call.form.filter.taps**2  # of one head
+        self.workers = workers_for(images * self.heads * touches * self.channels, host.threads)
+        self.packs = (
+            touches >= _TOUCHES_TO_PACK * self.pixels and 4096 <= self.pixels * self.channels < _MOST_PACKED
+        )
+        self.group = 1 if self.packs else _group_for(call)
+        self.planes = images * self.heads // self.group
+        self.order = _encoder_order(call.sizes) if self.queries == self.pixels else 0
+        self.levels = _level_table(call.sizes, call.form.points, self.group)
         self.common = (
-            *inputs,
-            self.order or 0,
+            call.locations,
+            call.weights,
+            call.reference or 0,
+            self.levels,
+            self.order,
             self.queries,
             self.heads,
             rows,
@@ -77,15 +94,17 @@ class _Work:
         """Runs a `Sampling` kernel over every plane."""
         host, form, value, workers = self.host, self.call.form, self.call.value, self.workers
         pixels, heads, channels, queries = self.pixels, self.heads, self.channels, self.queries
-        if self.touches < _TOUCHES_TO_PACK * pixels or not 4096 <= pixels * channels < _MOST_PACKED:
+        if not self.packs:
             tile = tile_for(queries, self.planes, workers)
             arguments = kernels.Sampling._make((*self.common, value, pixels, 0, tile, *gradients))
-            get_kernel(form, False).run(host, self.planes * -(-queries // tile), workers, arguments)
+            get_kernel(form, False, self.group).run(
+                host, self.planes * -(-queries // tile), workers, arguments
+            )
             return
         # A few planes at a time, so that the copy is small and still in cache when it is read.
         wave = min(self.planes, workers)
         packed = self.host.empty((wave, pixels + 1, channels), form.real)
-        pack, kernel = kernels.pack(value.dtype, form.real, channels), get_kernel(form, True)
+        pack, kernel = kernels.pack(value.dtype, form.real, channels), get_kernel(form, True, 1)
         for first in range(0, self.planes, wave):
             planes, tile = min(wave, self.planes - first), tile_for(pixels, 1, workers)
             packing = kernels.Packing(value, packed, pixels, heads, first, planes, tile)
@@ -98,18 +117,21 @@ class _Work:
         form, host = self.call.form, self.host
         workers = max(self.workers, workers_for(4 * self.call.value.size, host.threads))
         by_level, band = split_planes(self.planes, len(form.points), self.channels, workers)
+        if self.group > 1:
+            band = self.channels
         parts, strips = _parts(self.sizes, form.points, by_level), self.planes * self.channels // band
         staged, per_worker = self.pixels * band < _MOST_PACKED, not by_level and workers < strips
         if staged:
             gradient = host.empty(self.call.value.shape, form.value_dtype)
             sums = host.empty(
-                (workers if per_worker else strips, self.pixels + parts.shape[0], band), form.real
+                (workers if per_worker else strips, self.pixels + parts.shape[0], band * self.group),
+                form.real,
             )
         else:
-            sums = gradient = host.zeros(self.call.value.shape, form.real)
+            sums = gradient = host.empty(self.call.value.shape, form.real)
         layout = gradient, self.pixels, parts, parts.shape[0]
         arguments = kernels.Scattering(*self.common, *layout, sums, per_worker)
-        kernels.scatter(form, band, staged).run(host, strips * parts.shape[0], workers, arguments)
+        kernels.scatter(form, band, staged, self.group).run(host, strips * parts.shape[0], workers, arguments)
         return host.dense(gradient, form.value_dtype)
 
 

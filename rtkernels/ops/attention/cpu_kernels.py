@@ -1,4 +1,5 @@
-"""Attention's CPU kernels. One vector holds all the samples of a (query, head); a plane is an (image, head).
+"""Attention's CPU kernels. One vector holds a query's samples for a group of heads, usually of one.
+A plane is an (image, group).
 
 Forward and the coordinate gradients split freely over queries. The value gradient is a second pass
 whose tasks own disjoint pixels or channels and visit queries in a fixed order: no atomics, and the same bits
@@ -7,12 +8,14 @@ for any number of threads.
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from rtkernels.ops.attention.rules import Form
 from rtkernels.ops.sampling.footprint import Footprint
-from rtkernels.ops.sampling.taps import PackedPixels, Pixels, Taps
+from rtkernels.ops.sampling.taps import PackedPixels, Pixels, Taps, in_place
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Address, Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer
@@ -22,8 +25,7 @@ _PREFETCH_QUERIES = 8
 _PREFETCH_PIXELS = 16
 
 
-def sample_lanes(points: tuple[int, ...]) -> int:
-    count = sum(points)
+def sample_lanes(count: int) -> int:
     return 1 << (count - 1).bit_length() if count < 8 else -(-count // 8) * 8
 
 
@@ -81,17 +83,39 @@ class HeadShares(NamedTuple):
 
 
 class _Samples:
-    """Positions and weights of one (query, head) at a time."""
+    """Positions and weights of one query and `group` heads at a time."""
 
-    def __init__(self, form: Form, args: Any) -> None:
-        self.form, self.args = form, args
-        self.count, self.lanes = sum(form.points), sample_lanes(form.points)
+    def __init__(self, form: Form, args: Any, group: int) -> None:
+        self.form, self.args, self.group, self.per_head = form, args, group, sum(form.points)
+        self.count = group * self.per_head
+        self.lanes = sample_lanes(self.count)
         table = Pointer(args.levels, "int32")
         self.width, self.height, self.start = ((table + i * self.lanes).load(self.lanes) for i in range(3))
         self.sizes = self.width.to(form.real), self.height.to(form.real)
 
     def _lanes_from(self, loaded: Value, picks: list[int]) -> Value:
         return loaded[picks + picks[-1:] * (self.lanes - self.count)].to(self.form.real)
+
+    def over_each_head(self, vector: Value, combine: Any = operator.add) -> Value:
+        """In a group, a head's samples are a power of two."""
+        if self.group == 1:
+            return simd.fold(vector, combine)
+        for bit in range(self.per_head.bit_length() - 1):
+            vector = combine(vector, vector[[lane ^ 1 << bit for lane in range(self.lanes)]])
+        return vector
+
+    def pixels(self, footprint: Footprint, spacing: Any, first: Any = 0) -> list[Value]:
+        """In a group, taps index rows of one head's channels, of which a pixel has `spacing`."""
+        pixels = footprint.pixels(self.start - first)
+        if self.group == 1:
+            return pixels
+        heads = constant([lane // self.per_head for lane in range(self.lanes)], "int32", self.lanes)
+        return [select(pixel < 0, -1, pixel * spacing + heads) for pixel in pixels]
+
+    def each_head(self) -> Iterator[tuple[Any, Any, Any]]:
+        """Its first channel, and its range of samples."""
+        for head in loop(0, self.group) if self.group > 1 else [0]:
+            yield head * self.form.channels, head * self.per_head, (head + 1) * self.per_head
 
     def _query_at(self, turn: Value) -> Value:
         query = Variable(turn)
@@ -104,7 +128,7 @@ class _Samples:
     ) -> Pointer:
         """Into this row of a [B, Q, H, width] array, whose rows the hardware would not prefetch."""
         array = Pointer(address, dtype) + first
-        (array + self._later_row * width).prefetch(min(used or width, 128))
+        (array + self._later_row * width).prefetch(min(used or width * self.group, 128))
         return array + self.row * width
 
     def locate(self, image: Value, head: Value, turn: Value) -> Footprint:
@@ -113,8 +137,8 @@ class _Samples:
         turns = turn, simd.minimum(turn + _PREFETCH_QUERIES, args.queries - 1)
         query, later = (image * args.queries + self._query_at(turn) for turn in turns)
         self.row, self._later_row = query * args.heads + head, later * args.heads + head
-        weights = self.own_row(args.weights, form.weight_dtype, count)
-        pairs = self.own_row(args.locations, form.location_dtype, 2 * count).load(2 * count)
+        weights = self.own_row(args.weights, form.weight_dtype, self.per_head)
+        pairs = self.own_row(args.locations, form.location_dtype, 2 * self.per_head).load(2 * count)
         self.offsets = [self._lanes_from(pairs, list(range(axis, 2 * count, 2))) for axis in (0, 1)]
         self.weights = self._lanes_from(weights.load(count), list(range(count)))
         x, y = self._fused_positions(query) if form.reference_size else self._plain_positions()
@@ -132,12 +156,12 @@ class _Samples:
 
     def _fused_positions(self, query: Value) -> list[Value]:
         form = self.form
-        powers = simd.exp_of_nonpositive(self.weights - simd.fold(self.weights, simd.maximum))
+        powers = simd.exp_of_nonpositive(self.weights - self.over_each_head(self.weights, simd.maximum))
         powers = powers[: self.count].padded(self.lanes)
-        self.weights = powers * (1.0 / simd.fold(powers))
+        self.weights = powers * (1.0 / self.over_each_head(powers))
         per_query, size = len(form.points) * form.reference_size, form.reference_size
         reference = (Pointer(self.args.reference, form.reference_dtype) + query * per_query).load(per_query)
-        levels = [level for level, points in enumerate(form.points) for _ in range(points)]
+        levels = [level for level, points in enumerate(form.points) for _ in range(points)] * self.group
         fields = [self._lanes_from(reference, [level * size + i for level in levels]) for i in range(size)]
         centres = [fma(fields[axis], self.sizes[axis], -0.5) for axis in (0, 1)]
         if size == 2:
@@ -153,11 +177,14 @@ class _Samples:
         return self.own_row(self.args.rows, self.form.value_dtype, self.form.channels, first, count)
 
 
-def _tile(task: Value, args: Any, form: Form, packed: bool) -> tuple[Pixels, Value, Value, Value, Value]:
+def _tile(
+    task: Value, args: Any, form: Form, packed: bool, group: int
+) -> tuple[Pixels, Value, Value, Value, Value]:
     """The pixels, image, head and range of turns of a `Sampling` task."""
     tiles = (args.queries + args.tile - 1) // args.tile
     slot, first = task // tiles, task % tiles * args.tile
-    image, head = (args.first_plane + slot) // args.heads, (args.first_plane + slot) % args.heads
+    first_head = (args.first_plane + slot) * group
+    image, head = first_head // args.heads, first_head % args.heads
     if packed:
         start = Pointer(args.source, form.real) + (slot * (args.pixels + 1) + 1) * form.channels
         source: Pixels = PackedPixels(start, form.channels)
@@ -165,23 +192,27 @@ def _tile(task: Value, args: Any, form: Form, packed: bool) -> tuple[Pixels, Val
         start = (
             Pointer(args.source, form.value_dtype) + (image * args.pixels * args.heads + head) * form.channels
         )
-        source = Pixels(start, args.heads * form.channels)
+        source = in_place(start, form.channels if group > 1 else args.heads * form.channels, form.channels)
     end = simd.minimum(first + args.tile, args.queries)
     return source, image, head, first, end
 
 
 @cpu_kernel(Sampling)
-def sample(form: Form, packed: bool) -> Body:
+def sample(form: Form, packed: bool, group: int) -> Body:
     def body(task: Value, _: Value, args: Any) -> None:
-        source, image, head, first, end = _tile(task, args, form, packed)
-        samples = _Samples(form, args)
-        taps = Taps(form.filter.taps**2, samples.lanes, form.channels, form.real)
+        source, image, head, first, end = _tile(task, args, form, packed, group)
+        samples = _Samples(form, args, group)
+        taps = Taps(form.filter.taps**2, samples.lanes, form.channels, form.real, source.entry)
         for turn in loop(first, end):
             footprint = samples.locate(image, head, turn)
-            taps.put(0, source.entries(footprint.pixels(samples.start)), footprint.weights(samples.weights))
+            taps.put(
+                0, source.entries(samples.pixels(footprint, args.heads)), footprint.weights(samples.weights)
+            )
             if not packed:
                 taps.prefetch(source, samples.count)
-            taps.gather(source, 0, samples.count, samples.channels())
+            out = samples.channels()
+            for channel, start, stop in samples.each_head():
+                taps.gather(source, start, stop, out + channel)
 
     return body
 
@@ -196,26 +227,29 @@ def _store_reference_gradient(samples: _Samples, by_position: list[Value], out: 
     fields = [gradient * size for gradient, size in zip(by_position, samples.sizes, strict=True)]
     if form.reference_size == 4:
         fields += [_chain(fields[axis], samples.offsets[axis] * (0.5 / form.points[0])) for axis in (0, 1)]
-    ends = list(accumulate(form.points))
+    ends = list(accumulate(form.points * samples.group))
     sums = [simd.fold(field[end - form.points[0] : end]) for end in ends for field in fields]
-    out[samples.row * len(sums)] = simd.vector_of(sums)
+    out[samples.row * (len(sums) // samples.group)] = simd.vector_of(sums)
 
 
 @cpu_kernel(Sampling)
-def differentiate(form: Form, packed: bool) -> Body:
+def differentiate(form: Form, packed: bool, group: int) -> Body:
     """Gradients of everything but the values."""
 
     def body(task: Value, _: Value, args: Any) -> None:
-        source, image, head, first, end = _tile(task, args, form, packed)
-        samples = _Samples(form, args)
+        source, image, head, first, end = _tile(task, args, form, packed, group)
+        samples = _Samples(form, args, group)
         count, lanes = samples.count, samples.lanes
-        taps = Taps(form.filter.taps**2, lanes, form.channels, form.real)
+        taps = Taps(form.filter.taps**2, lanes, form.channels, form.real, source.entry)
         for turn in loop(first, end):
             footprint = samples.locate(image, head, turn)
-            taps.put(0, source.entries(footprint.pixels(samples.start)))
+            taps.put(0, source.entries(samples.pixels(footprint, args.heads)))
             if not packed:
                 taps.prefetch(source, samples.count)
-            taps.project(source, 0, lanes, min(lanes, rows.vector_lanes(form.real)), samples.channels())
+            at_once = min(lanes, rows.vector_lanes(form.real))
+            taps.project(
+                source, 0, lanes, at_once, samples.channels(), samples.per_head if group > 1 else None
+            )
             by_weight, *slopes = footprint.interpolate(taps.dots(0, lanes))
             by_position = [slope * samples.weights for slope in slopes]
             x, y = map(_chain, by_position, samples.per_offset)
@@ -223,23 +257,25 @@ def differentiate(form: Form, packed: bool) -> Body:
             if form.filter.taps == 1:
                 pairs = constant(0, form.real, 2 * count)
             if form.reference_size:
-                by_weight = samples.weights * (by_weight - simd.fold(by_weight * samples.weights))
+                by_weight = samples.weights * (
+                    by_weight - samples.over_each_head(by_weight * samples.weights)
+                )
                 with when(args.grad_reference != 0):
                     _store_reference_gradient(samples, by_position, Pointer(args.grad_reference, form.real))
             for address, dtype, vector in (
                 (args.grad_locations, form.location_dtype, pairs),
                 (args.grad_weights, form.weight_dtype, by_weight[:count]),
             ):
-                samples.own_row(address, dtype, vector.lanes).store(vector)
+                samples.own_row(address, dtype, vector.lanes // group).store(vector)
 
     return body
 
 
 @cpu_kernel(Scattering)
-def scatter(form: Form, band: int, staged: bool) -> Body:
-    """The value gradient. A task owns `band` channels of some levels of a plane.
+def scatter(form: Form, band: int, staged: bool, group: int) -> Body:
+    """The value gradient. A task owns `band` channels of some levels of a head, or all of a group's.
 
-    If `staged` it sums them in scratch and then writes them out; else it adds to a zeroed gradient.
+    If `staged` it sums them in scratch and then writes them out; else it sums them where they belong.
     """
 
     def body(task: Value, worker: Value, args: Any) -> None:
@@ -247,31 +283,42 @@ def scatter(form: Form, band: int, staged: bool) -> Body:
         first_sample, end_sample, first_pixel, end_pixel = (
             Pointer(args.parts, "int64")[part * 4 + i] for i in range(4)
         )
-        plane, channel, pixels = strip // bands, strip % bands * band, end_pixel - first_pixel
-        image, head, pixel_stride = plane // args.heads, plane % args.heads, args.heads * form.channels
+        first_head, channel, pixels = strip // bands * group, strip % bands * band, end_pixel - first_pixel
+        image, head, pixel_stride = (
+            first_head // args.heads,
+            first_head % args.heads,
+            args.heads * form.channels,
+        )
         out = Pointer(args.grad_value, form.value_dtype if staged else form.real)
         out += (image * args.pixels + first_pixel) * pixel_stride + head * form.channels + channel
-        target = Pixels(out, pixel_stride)
+        width = band * group
         if staged:
             slot = select(args.sums_per_worker != 0, worker, strip)
             spare = (
                 Pointer(args.sums, form.real)
-                + (slot * (args.pixels + args.part_count) + first_pixel + part) * band
+                + (slot * (args.pixels + args.part_count) + first_pixel + part) * width
             )
-            spare.clear((pixels + 1) * band)
-            target = PackedPixels(spare + band, band)
+            spare.clear((pixels + 1) * width)
+            target: Pixels = PackedPixels(spare + width, band)
+        else:
+            target = in_place(out, band if group > 1 else pixel_stride, band)
+            for pixel in loop(0, pixels):
+                rows.clear_row(out + pixel * pixel_stride, width)
 
-        samples = _Samples(form, args)
-        taps, start = Taps(form.filter.taps**2, samples.lanes, band, form.real), samples.start - first_pixel
+        samples = _Samples(form, args, group)
+        taps = Taps(form.filter.taps**2, samples.lanes, band, form.real, target.entry)
         for turn in loop(0, args.queries):
             footprint = samples.locate(image, head, turn)
-            taps.put(0, target.entries(footprint.pixels(start)), footprint.weights(samples.weights))
-            taps.scatter(target, first_sample, end_sample, samples.channels(channel, band))
+            indices = samples.pixels(footprint, group if staged else args.heads, first_pixel)
+            taps.put(0, target.entries(indices), footprint.weights(samples.weights))
+            gradient = samples.channels(channel, width)
+            for offset, start, _ in samples.each_head():
+                taps.scatter(target, start + first_sample, start + end_sample, gradient + offset)
 
         if staged:
             for pixel in loop(0, pixels):
-                (out + (pixel + _PREFETCH_PIXELS) * pixel_stride).prefetch(min(band, 128))
-                rows.copy_row(out + pixel * pixel_stride, target.first + pixel * band, band, form.real)
+                (out + (pixel + _PREFETCH_PIXELS) * pixel_stride).prefetch(min(width, 128))
+                rows.copy_row(out + pixel * pixel_stride, target.first + pixel * width, width, form.real)
 
     return body
 

@@ -10,9 +10,13 @@ from rtkernels.runtime.cpu import rows
 from rtkernels.runtime.cpu.memory import Pointer, on_stack
 from rtkernels.runtime.cpu.simd import Value, Variable, constant, fma, loop, select, vector_of, when
 
+_MOST_ADDRESSED = 1024  # channels; a worker keeps one row on its stack
+
 
 class Pixels:
     """A map's pixels, `stride` elements apart. Channels are adjacent unless `channel_stride` is given."""
+
+    entry = "int32"
 
     def __init__(self, first: Pointer, stride: Any, channel_stride: Any = None) -> None:
         self.first, self.stride, self.channel_stride = first, stride, channel_stride
@@ -44,6 +48,33 @@ class PackedPixels(Pixels):
         return self.first + channel + index
 
 
+class AddressedPixels(Pixels):
+    """For rows of `width` channels. A tap table holds whole addresses, worked out a vector at a time."""
+
+    entry = "int64"
+
+    def __init__(self, first: Pointer, stride: Any, width: int) -> None:
+        super().__init__(first, stride)
+        self.nowhere = on_stack(width, first.dtype)
+        self.nowhere.clear(width)
+
+    def entries(self, pixels: list[Value]) -> list[Value]:
+        # Both factors fit 32 bits, which makes the product one instruction.
+        step = (constant(ITEMSIZE[self.first.dtype], "int64") * self.stride) & 0xFFFFFFFF
+        wide = [pixel.to("int64") for pixel in pixels]
+        return [
+            select(pixel < 0, self.nowhere.address, (pixel & 0xFFFFFFFF) * step + self.first.address)
+            for pixel in wide
+        ]
+
+    def at(self, index: Value, channel: Any, elsewhere: Pointer | None = None) -> Pointer:
+        return Pointer(index, self.first.dtype) + channel
+
+
+def in_place(first: Pointer, stride: Any, width: int) -> Pixels:
+    return AddressedPixels(first, stride, width) if width <= _MOST_ADDRESSED else Pixels(first, stride)
+
+
 def _product(left: list[Value], right: list[Value]) -> Value:
     """A vector whose lanes add up to the dot product of two rows."""
     total = left[0] * right[0]
@@ -55,9 +86,9 @@ def _product(left: list[Value], right: list[Value]) -> Value:
 class Taps:
     """Room for `capacity` samples of `taps` pixels each, over rows of `width` channels."""
 
-    def __init__(self, taps: int, capacity: int, width: int, real: str) -> None:
+    def __init__(self, taps: int, capacity: int, width: int, real: str, entry: str = "int32") -> None:
         self.taps, self.capacity, self.width, self.real = taps, capacity, width, real
-        self._pixels = on_stack(taps * capacity, "int32")
+        self._pixels = on_stack(taps * capacity, entry)
         self._weights = on_stack(taps * capacity, real)
         self._dots = on_stack(taps * capacity, real)
         # What samples outside the map read, or add to. Zeros in any dtype.
@@ -123,18 +154,32 @@ class Taps:
                         for (offset, lanes), vector in zip(run, vectors, strict=True):
                             pixel[offset] = fma(vector, weight, (pixel + offset).load(lanes))
 
-    def project(self, source: Pixels, start: Any, stop: Any, group: int, gradient: Pointer) -> None:
-        """Each tap's pixel . gradient, for `dots`. Works on whole groups of samples, a power of two."""
+    def project(
+        self, source: Pixels, start: Any, stop: Any, group: int, gradient: Pointer, per_row: int | None = None
+    ) -> None:
+        """Each tap's pixel . gradient, for `dots`. Works on whole groups of samples, a power of two.
+
+        With `per_row`, `gradient` has a row for every so many samples.
+        """
         for tap in loop(0, self.taps):
             for sample in loop(start, stop, group):
                 self._dots[sample + tap * self.capacity] = constant(0, self.real, group)
+
+        def load(row: Pointer, run: list[rows.Piece]) -> list[Value]:
+            return [(row + offset).load(lanes).to(self.real) for offset, lanes in run]
+
         for first, run in rows.blocks(self.width, self.real):
-            vectors = [(gradient + first + offset).load(lanes).to(self.real) for offset, lanes in run]
+            vectors = [load(gradient + first, run)] * group
             for sample in loop(start, stop, group):
                 for tap in loop(0, self.taps):
+                    if per_row:
+                        vectors = [
+                            load(gradient + first + (sample + i) // per_row * self.width, run)
+                            for i in range(group)
+                        ]
                     slot = sample + tap * self.capacity
                     sums = rows.sum_each(
-                        [_product(self._read(source, slot + i, first, run), vectors) for i in range(group)]
+                        [_product(self._read(source, slot + i, first, run), vectors[i]) for i in range(group)]
                     )
                     self._dots[slot] = (self._dots + slot).load(group) + sums
 

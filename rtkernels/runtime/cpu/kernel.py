@@ -1,7 +1,8 @@
 """Compiles a CPU kernel with Numba, caches it on disk, and runs its tasks.
 
 A kernel is a function `body(task, worker, arguments)`, where `arguments` is a NamedTuple of ints
-(addresses among them) and floats. Workers claim tasks from a shared counter until none is left.
+(addresses among them) and floats. Each worker has a range of the tasks, so that from one pass to the
+next it meets the same memory in its own cache. When that is done it helps with the others' ranges.
 """
 
 from __future__ import annotations
@@ -29,33 +30,52 @@ from rtkernels.runtime.host import Host
 Address = Array | int
 Body = Callable[[Any, Any, Any], None]
 
-_HEADER = 2  # words before the arguments: the next task, the number of tasks
+_HEADER = 2  # words before the arguments: the numbers of tasks and of workers
+_COUNTER_WORDS = 16  # after them, each range counts its claimed tasks in cache lines of its own
 
 # Placeholders: each kernel gets a copy of `_work` with its own globals, since Numba's cache
 # never hits for a closure over compiled functions.
 _body: Any = None
 _read_arguments: Any = None
+_first_counter = 0
 
 
 @intrinsic
-def _claim_task(_: Any, block: Any) -> Any:
-    """The next task, or -1."""
+def _claim_task(_: Any, block: Any, first_counter: Any, turn: Any) -> Any:
+    """The next task of range `turn`, counted round, or -1."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        counter = builder.inttoptr(values[0], simd.TYPES["int64"].as_pointer())
         with simd.tracing(builder):
-            task = simd.Value(builder.atomic_rmw("add", counter, simd.constant(1, "int64").ir, "monotonic"))
-            return simd.select(task < Pointer(simd.Value(values[0]), "int64")[1], task, -1).ir
+            address, first, turn = map(simd.Value, values)
+            words, word = Pointer(address, "int64"), simd.TYPES["int64"]
+            tasks, workers = words[0], words[1]
+            own = turn % workers
+            counter = builder.inttoptr((words + first + own * _COUNTER_WORDS).address.ir, word.as_pointer())
+            task = tasks * own // workers + simd.Value(
+                builder.atomic_rmw("add", counter, word(1), "monotonic")
+            )
+            return simd.select(task < tasks * (own + 1) // workers, task, -1).ir
+
+    return numba.int64(numba.int64, numba.int64, numba.int64), emit
+
+
+@intrinsic
+def _count_workers(_: Any, block: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        with simd.tracing(builder):
+            return Pointer(simd.Value(values[0]), "int64")[1].ir
 
     return numba.int64(numba.int64), emit
 
 
 def _work(block: int, worker: int) -> None:
-    arguments = _read_arguments(block)
-    task = _claim_task(block)
-    while task >= 0:
-        _body(task, worker, arguments)
-        task = _claim_task(block)
+    arguments, turn, end = _read_arguments(block), worker, worker + _count_workers(block)
+    while turn < end:
+        task = _claim_task(block, _first_counter, turn)
+        if task < 0:
+            turn += 1
+        else:
+            _body(task, worker, arguments)
 
 
 def _reader(arguments: Any, dtypes: list[str]) -> Any:
@@ -87,17 +107,22 @@ def _source_digest(folder: Path) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
+@cache
+def _words(count: int) -> Any:
+    return ctypes.c_int64 * count
+
+
 class CpuKernel:
     def __init__(self, body: Any, arguments: Any, name: str) -> None:
         dtypes = [
             "float64" if hint is float else "int64" for hint in typing.get_type_hints(arguments).values()
         ]
         layout = struct.Struct("qq" + "".join("d" if dtype == "float64" else "q" for dtype in dtypes))
-        self._pack = layout.pack
-        self._block = (ctypes.c_int64 * (_HEADER + len(dtypes))).from_buffer_copy
+        self._pack_into, self._first_counter = layout.pack_into, _HEADER + len(dtypes) + _COUNTER_WORDS
         if not isinstance(body, numba.core.dispatcher.Dispatcher):
             body = _traced(body, arguments)
         scope = {**globals(), "_body": body, "_read_arguments": _reader(arguments, dtypes)}
+        scope["_first_counter"] = self._first_counter
         entry = types.FunctionType(_work.__code__, scope, name)
         # A name of its own gives it cache files of its own; processes race on a shared index.
         entry.__qualname__ = name
@@ -111,13 +136,11 @@ class CpuKernel:
 
     def start(self, tasks: int, workers: int, *arguments: Any) -> None:
         """`worker` stays below `workers`. The result must not depend on who does which task."""
-        block = self._block(self._pack(0, tasks, *arguments))
+        workers = min(workers, tasks) or 1
+        block = _words(self._first_counter + workers * _COUNTER_WORDS)()
+        self._pack_into(block, 0, tasks, workers, *arguments)
         address = ctypes.addressof(block)
-        if (
-            workers < 2
-            or tasks < 2
-            or not threads.spread(self._compiled.address, address, min(workers, tasks))
-        ):
+        if workers < 2 or not threads.spread(self._compiled.address, address, workers):
             self._call(address, 0)
 
 
