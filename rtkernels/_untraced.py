@@ -10,16 +10,26 @@ from typing import Any, TypeVar, cast
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _dynamo_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+# What torch.compiler.assume_constant_result sets. Tracing the look-up would walk every module, and can fail.
+vars(_dynamo_is_loaded)["_dynamo_marked_constant"] = True
+
+
 def untraced(function: Function) -> Function:
     """Traced piecemeal, a kernel's launch code could free arrays that it knows only by their address."""
     disabled: list[Callable[..., Any]] = []
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in sys.modules:
+        if not _dynamo_is_loaded():
             return function(*args, **kwargs)
         if not disabled:
-            disabled.append(sys.modules["torch"].compiler.disable(function))
+            import torch
+
+            disabled.append(torch.compiler.disable(function))
         return disabled[0](*args, **kwargs)
 
     return cast(Function, call)

@@ -4,6 +4,8 @@ import copy
 import importlib.util
 import io
 import math
+import sys
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -27,6 +29,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import rtkernels
 import rtkernels.ext
 import rtkernels.torch
+from rtkernels._untraced import untraced
 from rtkernels.torch.shortcut import needs_no_dispatch
 
 operators = torch.ops.rtkernels
@@ -130,6 +133,19 @@ def test_numpy_and_extension_calls_are_not_traced_into():
     assert not any(
         "rtkernels/ops" in (node.stack_trace or "") for graph in traced for node in graph.graph.nodes
     )
+
+
+def test_compiling_around_a_numpy_call_does_not_walk_the_loaded_modules(monkeypatch):
+    """Looking at a lazy module can import another, and so break the walk."""
+
+    class Lazy(types.ModuleType):
+        def __getattribute__(self, name):
+            monkeypatch.setitem(sys.modules, f"loaded_late_{len(sys.modules)}", math)
+            return super().__getattribute__(name)
+
+    monkeypatch.setitem(sys.modules, "lazy_module", Lazy("lazy_module"))
+    function = untraced(lambda x: x + 1)
+    assert torch.compile(lambda x: function(x * 2), backend="eager")(torch.ones(1)) == 3
 
 
 def test_the_shortcut_steps_aside_for_whatever_needs_the_dispatcher():
