@@ -1,8 +1,13 @@
+import os
+
 import pytest
 import torch
 
 import rtkernels
 from rtkernels.torch import replay
+
+# Or JAX would take three quarters of a GPU's memory from the other tests.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_collection_modifyitems(items):
