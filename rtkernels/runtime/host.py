@@ -15,7 +15,7 @@ from rtkernels.runtime import copying, cuda
 from rtkernels.runtime.arrays import CPU, ITEMSIZE, Array, Shape, dense_strides
 from rtkernels.runtime.route import resolve
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 _SMALL_BYTES = 8192
 _SmallBuffer = ctypes.c_char * (_SMALL_BYTES + _CACHE_LINE)
@@ -27,7 +27,7 @@ if hasattr(mmap, "MADV_HUGEPAGE"):
 
 def prefer_huge_pages(address: int, count: int) -> None:
     """Without this, first-touch page faults take as long as the kernel that fills a large buffer."""
-    if count >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if count >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         start = address + -address % mmap.PAGESIZE
         _madvise(start, (address + count - start) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 

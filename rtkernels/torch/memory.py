@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rtkernels.runtime.arrays import Shape
-from rtkernels.runtime.host import prefer_huge_pages
+from rtkernels.runtime.host import HUGE_PAGE, prefer_huge_pages
 
 # Inductor's own entry points, which are private. They take a third of the time, and in deterministic
 # mode they do not fill memory that a kernel is about to overwrite.
@@ -28,5 +28,6 @@ def allocate(shape: Shape, strides: Shape, dtype: torch.dtype, gpu: int | None) 
         tensor = _empty_on_cpu(shape, strides, dtype)
     else:
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    if tensor.nbytes >= HUGE_PAGE:
+        prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor

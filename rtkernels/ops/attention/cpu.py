@@ -20,8 +20,10 @@ from rtkernels.runtime.host import Host
 _TOUCHES_TO_PACK = 8
 _STRIP_PIXELS = 56
 _MOST_PACKED = 2**31  # elements of a plane; taps index them in 32 bits
+_CACHED_BYTES = 4 << 20  # a larger gradient is written past the caches
 _LEAST_BAND = 8
-_GROUP_SAMPLES = 8
+# Samples in a group of heads. A scatter's group is smaller, so that its sums stay in the second-level cache.
+_READ_LANES, _SCATTER_LANES = 8, 4
 
 
 @lru_cache(maxsize=256)
@@ -54,16 +56,16 @@ def _encoder_order(sizes: tuple[int, ...]) -> Array:
     return from_numpy(np.concatenate(keys).argsort(kind="stable").astype(np.int32))
 
 
-def _group_for(call: Call) -> int:
+def _group_for(call: Call, lanes: int) -> int:
     """How many heads share a vector, where one has too few samples to fill it."""
     samples, (_, pixels, heads, channels) = sum(call.form.points), call.value.shape
-    if _GROUP_SAMPLES % samples or pixels * heads * channels >= _MOST_PACKED:
+    if lanes % samples or pixels * heads * channels >= _MOST_PACKED:
         return 1
-    return math.gcd(heads, _GROUP_SAMPLES // samples)
+    return math.gcd(heads, lanes // samples)
 
 
 class _Work:
-    def __init__(self, host: Host, call: Call, rows: Array) -> None:
+    def __init__(self, host: Host, call: Call, rows: Array, lanes: int = _READ_LANES) -> None:
         assert call.sizes is not None
         self.host, self.call, self.sizes = host, call, call.sizes
         images, self.pixels, self.heads, self.channels = call.value.shape
@@ -73,7 +75,7 @@ class _Work:
         self.packs = (
             touches >= _TOUCHES_TO_PACK * self.pixels and 4096 <= self.pixels * self.channels < _MOST_PACKED
         )
-        self.group = 1 if self.packs else _group_for(call)
+        self.group = 1 if self.packs else _group_for(call, lanes)
         self.planes = images * self.heads // self.group
         self.order = _encoder_order(call.sizes) if self.queries == self.pixels else 0
         self.levels = _level_table(call.sizes, call.form.points, self.group)
@@ -131,7 +133,11 @@ class _Work:
             sums = gradient = host.empty(self.call.value.shape, form.real)
         layout = gradient, self.pixels, parts, parts.shape[0]
         arguments = kernels.Scattering(*self.common, *layout, sums, per_worker)
-        kernels.scatter(form, band, staged, self.group).run(host, strips * parts.shape[0], workers, arguments)
+        # Whole cache lines only: parts of one would be slow, and might not be aligned.
+        past_cache = gradient.size * gradient.itemsize > _CACHED_BYTES and band * gradient.itemsize % 64 == 0
+        kernels.scatter(form, band, staged, self.group, past_cache).run(
+            host, strips * parts.shape[0], workers, arguments
+        )
         return host.dense(gradient, form.value_dtype)
 
 
@@ -170,5 +176,5 @@ def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) 
                 host, 1, 1, kernels.HeadShares(per_head, total, math.prod(total.shape[:2]), work.heads)
             )
     if needs[0]:
-        gradients[0] = work.value_gradient()
+        gradients[0] = _Work(host, call, grad_output, _SCATTER_LANES).value_gradient()
     return gradients

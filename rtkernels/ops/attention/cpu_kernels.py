@@ -18,7 +18,7 @@ from rtkernels.ops.sampling.footprint import Footprint
 from rtkernels.ops.sampling.taps import PackedPixels, Pixels, Taps, in_place
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Address, Body, cpu_kernel
-from rtkernels.runtime.cpu.memory import Pointer
+from rtkernels.runtime.cpu.memory import Pointer, fence
 from rtkernels.runtime.cpu.simd import Value, Variable, constant, fma, loop, select, when
 
 _PREFETCH_QUERIES = 8
@@ -272,7 +272,7 @@ def differentiate(form: Form, packed: bool, group: int) -> Body:
 
 
 @cpu_kernel(Scattering)
-def scatter(form: Form, band: int, staged: bool, group: int) -> Body:
+def scatter(form: Form, band: int, staged: bool, group: int, past_cache: bool) -> Body:
     """The value gradient. A task owns `band` channels of some levels of a head, or all of a group's.
 
     If `staged` it sums them in scratch and then writes them out; else it sums them where they belong.
@@ -317,8 +317,12 @@ def scatter(form: Form, band: int, staged: bool, group: int) -> Body:
 
         if staged:
             for pixel in loop(0, pixels):
-                (out + (pixel + _PREFETCH_PIXELS) * pixel_stride).prefetch(min(width, 128))
-                rows.copy_row(out + pixel * pixel_stride, target.first + pixel * width, width, form.real)
+                if not past_cache:
+                    (out + (pixel + _PREFETCH_PIXELS) * pixel_stride).prefetch(min(width, 128))
+                row = target.first + pixel * width
+                rows.copy_row(out + pixel * pixel_stride, row, width, form.real, past_cache)
+            if past_cache:
+                fence()
 
     return body
 

@@ -78,9 +78,12 @@ class Pointer:
         loaded = Value(simd.builder.load(self._typed(kind), align=1))
         return _widen(loaded, self.dtype) if self.dtype in _HALVES else loaded
 
-    def store(self, value: Value) -> None:
+    def store(self, value: Value, past_cache: bool = False) -> None:
+        """`past_cache` spares reading the line first. It needs 16-byte alignment, and a `fence` later."""
         value = _narrow(value.to("float32"), self.dtype) if self.dtype in _HALVES else value.to(self.dtype)
-        simd.builder.store(value.ir, self._typed(value.ir.type), align=1)
+        store = simd.builder.store(value.ir, self._typed(value.ir.type), align=16 if past_cache else 1)
+        if past_cache:
+            store.set_metadata("nontemporal", simd.builder.module.add_metadata([ir.IntType(32)(1)]))
 
     def __getitem__(self, index: Any) -> Value:
         return (self + index).load()
@@ -99,6 +102,10 @@ class Pointer:
     def clear(self, count: Any) -> None:
         size = simd.constant(ITEMSIZE[self.dtype], "int64") * count
         cgutils.memset(simd.builder, self._typed(ir.IntType(8)), size.ir, 0)
+
+
+def fence() -> None:
+    simd.builder.fence("seq_cst")
 
 
 def on_stack(count: int, dtype: str) -> Pointer:

@@ -44,10 +44,10 @@ def blocks(width: int, real: str) -> Iterator[tuple[Any, list[Piece]]]:
         yield looped, pieces(width - looped, real)
 
 
-def copy_row(destination: Pointer, source: Pointer, width: int, real: str) -> None:
+def copy_row(destination: Pointer, source: Pointer, width: int, real: str, past_cache: bool = False) -> None:
     for first, run in blocks(width, real):
         for offset, lanes in run:
-            (destination + first + offset).store((source + first + offset).load(lanes))
+            (destination + first + offset).store((source + first + offset).load(lanes), past_cache)
 
 
 def clear_row(row: Pointer, width: int) -> None:
