@@ -67,8 +67,9 @@ def _tiny(device: str) -> Contest:
     return _compare(calls, device, False)
 
 
-def _deterministic(workload: str, device: str) -> Contest:
-    call = rows.placed(WORKLOADS[workload](), device).map(lambda x: x.requires_grad_(), (0,))
+def _deterministic(workload: str, device: str, dtype: torch.dtype) -> Contest:
+    call = rows.placed(WORKLOADS[workload](), device, dtype)
+    call = call.map(lambda x: x.requires_grad_(), call.differentiable)
     output = call.run()
     gradient = torch.randn_like(output)
 
@@ -77,13 +78,15 @@ def _deterministic(workload: str, device: str) -> Contest:
             before = torch.are_deterministic_algorithms_enabled()
             torch.use_deterministic_algorithms(deterministic)
             try:
-                return torch.autograd.grad(output, call.args[0], gradient, retain_graph=True)
+                return torch.autograd.grad(output, call.leaves(), gradient, retain_graph=True)
             finally:
                 torch.use_deterministic_algorithms(before)
 
         return run
 
-    return Contest({"usual": backward(False), "deterministic": backward(True)})
+    return Contest(
+        {"usual": backward(False), "deterministic": backward(True)}, max(1e-4, torch.finfo(dtype).eps)
+    )
 
 
 def contests(device: str) -> dict[str, Callable[[], Contest]]:
@@ -105,7 +108,8 @@ def contests(device: str) -> dict[str, Callable[[], Contest]]:
     found["tiny forward"] = partial(_tiny, device)
     if device != "cpu":
         found |= {
-            f"deterministic {name} backward": partial(_deterministic, name, device)
-            for name in ("encoder", "roi")
+            f"deterministic {name}{suffix} backward": partial(_deterministic, name, device, dtype)
+            for name in ("encoder", "decoder", "roi")
+            for suffix, dtype in (("", torch.float32), (" bfloat16", torch.bfloat16))
         }
     return found

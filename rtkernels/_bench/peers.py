@@ -96,11 +96,14 @@ def level_by_level(
     return out
 
 
+def corners_of(rois: Tensor) -> Tensor:
+    """[K, 5]: the boxes at angle 0, as torchvision takes them."""
+    return torch.cat([rois[:, :1], rois[:, 1:3] - rois[:, 3:5] / 2, rois[:, 1:3] + rois[:, 3:5] / 2], 1)
+
+
 def _upright(input: Tensor, rois: Tensor, size: int, scale: float, ratio: int) -> Tensor:
-    corners = torch.cat([rois[:, :1], rois[:, 1:3] - rois[:, 3:5] / 2, rois[:, 1:3] + rois[:, 3:5] / 2], 1)
-    return optional("torchvision.ops").roi_align(
-        input, corners.to(input.dtype), size, scale, ratio, aligned=True
-    )
+    corners = rois if rois.shape[1] == 5 else corners_of(rois).to(input.dtype)
+    return optional("torchvision.ops").roi_align(input, corners, size, scale, ratio, aligned=True)
 
 
 def roi_peers(pyramid: bool) -> dict[str, Peer]:

@@ -22,6 +22,8 @@ _TURN_SECONDS = 0.01  # quick calls are repeated for this long in each turn
 # Calls shorter than this get an untimed one first, as in a training loop. During a slow peer's turn the
 # caches go cold, and a virtual machine hands free memory back to its host.
 _WARM_UP_SECONDS = 3.0
+_MOST_QUEUED = 10  # calls; the driver's queue holds about a thousand launches
+_CYCLES_PER_MILLISECOND = 2e6  # roughly
 
 
 @dataclass
@@ -44,6 +46,8 @@ class Timing:
     name: str
     milliseconds: float | None = None
     ratio: float | None = None  # its time over the baseline's
+    gpu_milliseconds: float | None = None  # with the host far ahead, so that the GPU never waits for it
+    gpu_ratio: float | None = None
     peak_megabytes: float | None = None
     error: float | None = None
     problem: str = ""  # why it was not timed
@@ -57,7 +61,8 @@ def relative_error(found: Any, expected: Any) -> float:
             if len(found) == len(expected)
             else math.inf
         )
-    found, expected = (torch.as_tensor(x).detach().cpu().double() for x in (found, expected))
+    expected = torch.as_tensor(expected).detach().double()
+    found = torch.as_tensor(found).detach().to(expected)
     if found.shape != expected.shape:
         return math.inf
     error = ((found - expected).norm() / expected.norm().clamp(min=1e-300)).item()
@@ -114,6 +119,31 @@ def median_milliseconds(
     return {name: statistics.median(times) * 1e3 for name, times in samples.items()}
 
 
+def _queued_milliseconds(run: Run, milliseconds: float, device: str) -> float:
+    """The GPU sleeps while the calls are queued, and is timed from when it wakes."""
+    repeats = min(_MOST_QUEUED, math.ceil(_TURN_SECONDS * 1e3 / milliseconds))
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with torch.cuda.device(device):
+        torch.cuda._sleep(int((2 * repeats * milliseconds + 1) * _CYCLES_PER_MILLISECOND))
+        start.record()
+        for _ in range(repeats):
+            run()
+        end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / repeats
+
+
+def gpu_milliseconds(
+    contenders: Mapping[str, Run], whole: Mapping[str, float], device: str
+) -> dict[str, float]:
+    """Medians of the GPU's own time. `whole` are those of whole calls. A call that waits counts its wait."""
+    rounds = [
+        {name: _queued_milliseconds(run, whole[name], device) for name, run in contenders.items()}
+        for _ in range(_LEAST_ROUNDS)
+    ]
+    return {name: statistics.median(times[name] for times in rounds) for name in contenders}
+
+
 def hold(contest: Contest, device: str = "cpu", seconds: float = 2.0) -> list[Timing]:
     """A contender that fails or disagrees is reported and not timed. The baseline's failure is raised."""
     baseline, *others = contest.contenders
@@ -132,7 +162,13 @@ def hold(contest: Contest, device: str = "cpu", seconds: float = 2.0) -> list[Ti
     expected = found = None
     sound = {timing.name: contest.contenders[timing.name] for timing in timings if not timing.problem}
     medians = median_milliseconds(sound, device, seconds)
+    queued = {} if device == "cpu" else gpu_milliseconds(sound, medians, device)
     for timing in timings:
+        if timing.name in queued:
+            timing.gpu_milliseconds, timing.gpu_ratio = (
+                queued[timing.name],
+                queued[timing.name] / queued[baseline],
+            )
         if not timing.problem:
             timing.milliseconds, timing.ratio = medians[timing.name], medians[timing.name] / medians[baseline]
             timing.peak_megabytes = peak_megabytes(

@@ -24,7 +24,15 @@ _PACKAGES = (
     "torch numba cupy-cuda13x cupy-cuda12x torchvision mmcv torch-ms-deform-attn deformops "
     "onnxruntime transformers"
 )
-_LINE = "{:<38} {:<28} {:>10} {:>8} {:>8} {:>8}  {}"
+# A timing's field: its heading and format.
+_COLUMNS = {
+    "milliseconds": ("ms", "{:.3f}"),
+    "ratio": ("ratio", "{:.2f}x"),
+    "gpu_milliseconds": ("GPU ms", "{:.3f}"),
+    "gpu_ratio": ("ratio", "{:.2f}x"),
+    "peak_megabytes": ("peak MB", "{:.0f}"),
+    "error": ("differs", "{:.0e}"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,25 +81,20 @@ def _chosen_rows(only: list[str], device: str) -> dict[str, Callable[[], Any]]:
     return rows
 
 
-def _lines(row: dict[str, Any]) -> str:
-    def shown(number: float | None, form: str) -> str:
-        return "-" if number is None else form.format(number)
+def _line(row: str, contender: str, cells: dict[str, str], remark: str, device: str) -> str:
+    shown = [f"{cell:>10}" for field, cell in cells.items() if device != "cpu" or not field.startswith("gpu")]
+    return f"{row:<38} {contender:<28} {''.join(shown)}  {remark}".rstrip()
 
-    lines = []
+
+def _lines(row: dict[str, Any], device: str) -> str:
+    lines, notes = [], ", ".join(f"{name} {value:.3g}" for name, value in row["notes"].items())
     for position, timing in enumerate(row["timings"]):
-        notes = ", ".join(f"{name} {value:.3g}" for name, value in row["notes"].items())
-        figures = map(
-            shown,
-            [timing[key] for key in ("milliseconds", "ratio", "peak_megabytes", "error")],
-            ("{:.3f}", "{:.2f}x", "{:.0f}", "{:.0e}"),
-        )
-        line = _LINE.format(
-            "" if position else row["row"],
-            timing["name"],
-            *figures,
-            timing["problem"] or ("" if position else notes),
-        )
-        lines.append(line.rstrip())
+        cells = {
+            key: "-" if timing[key] is None else form.format(timing[key])
+            for key, (_, form) in _COLUMNS.items()
+        }
+        remark = timing["problem"] or ("" if position else notes)
+        lines.append(_line("" if position else row["row"], timing["name"], cells, remark, device))
     return "\n".join(lines)
 
 
@@ -120,7 +123,7 @@ def run(args: argparse.Namespace) -> int:
     show = (lambda text: None) if args.json == "-" else tqdm.write
     report: dict[str, Any] = {"format": 1, "machine": _machine(device), "rows": []}
     show(f"{report['machine']['device']}, {torch.get_num_threads()} threads. Ratios are to a row's first.")
-    show(_LINE.format("row", "contender", "ms", "ratio", "peak MB", "differs", "").rstrip())
+    show(_line("row", "contender", {key: heading for key, (heading, _) in _COLUMNS.items()}, "", device))
     for name, build in (progress := tqdm(rows.items(), leave=False, disable=None, unit="row")):
         progress.set_description(name)
         notes: dict[str, float] = {}
@@ -138,7 +141,7 @@ def run(args: argparse.Namespace) -> int:
         report["rows"].append(
             {"row": name, "timings": [asdict(timing) for timing in timings], "notes": notes}
         )
-        show(_lines(report["rows"][-1]))
+        show(_lines(report["rows"][-1], device))
     text = json.dumps(report, indent=1).replace(": Infinity", ": null") + "\n"
     if args.json == "-":
         print(text, end="")

@@ -101,8 +101,16 @@ class _Race:
         rows = {row.name: row for row in self.rows}
         for timing in hold(Contest(runs, tolerance, tuple(unlike)), self.device, seconds) if runs else ():
             row = rows[timing.name]
-            row.milliseconds, row.peak_megabytes = timing.milliseconds, timing.peak_megabytes
-            row.speed_up, row.problem = timing.ratio and 1 / timing.ratio, timing.problem
+            # A variant takes longer to launch than a small kernel runs, which would hide what the edit did.
+            row.milliseconds, ratio = (
+                timing.gpu_milliseconds or timing.milliseconds,
+                timing.gpu_ratio or timing.ratio,
+            )
+            row.speed_up, row.problem, row.peak_megabytes = (
+                ratio and 1 / ratio,
+                timing.problem,
+                timing.peak_megabytes,
+            )
 
 
 def _named(contenders: Sequence[Any]) -> dict[str, Any]:
