@@ -11,6 +11,7 @@ from oracle import (
     attend,
     attend_fused,
     attention_inputs,
+    expected_from,
     fused_inputs,
     with_gradients,
 )
@@ -152,16 +153,18 @@ def test_a_bad_pixel_reaches_only_its_neighbours(device, bad):
         [(2**32 + 7, 9), (4, 3)],
     ],
 )
-def test_nonsense_shapes_on_the_device_give_nan_and_stay_in_bounds(device, shapes):
+@pytest.mark.parametrize("queries", [5, 75])
+def test_nonsense_shapes_on_the_device_give_nan_and_stay_in_bounds(device, shapes, queries):
     function = partial(attend, levels=torch.tensor(shapes, device=device))
-    output, *gradients = with_gradients(function, attention_inputs(device))
+    output, *gradients = with_gradients(function, attention_inputs(device, queries=queries))
     assert output.isnan().all() and not any(gradient.any() for gradient in gradients)
 
 
 @pytest.mark.parametrize("architecture", [75, 120])
-def test_both_kinds_of_atomics(architecture):
+@pytest.mark.parametrize("queries", [5, 75])
+def test_both_kinds_of_atomics(architecture, queries):
     with rtkernels.backend("emulator"), emulator.settings(architecture=architecture):
-        assert_matches_reference(attend, attention_inputs())
+        assert_matches_reference(attend, attention_inputs(queries=queries))
 
 
 def test_gradcheck(device):
@@ -173,3 +176,66 @@ def test_gradcheck(device):
         assert torch.autograd.gradcheck(
             function, inputs, fast_mode=True, nondet_tol=1e-12 * (device == "cuda")
         )
+
+
+@pytest.mark.parametrize(
+    ("heads", "levels", "points"), [(8, 1, 1), (4, 1, 2), (6, 2, 1), (2, 2, 2), (3, 1, 2)]
+)
+@pytest.mark.parametrize("reference", [0, 2, 4])
+def test_heads_with_few_samples_share_a_vector(heads, levels, points, reference):
+    sizes = {"heads": heads, "channels": 12, "points": points, "levels": LEVELS[:levels]}
+    inputs = fused_inputs(reference=reference, **sizes) if reference else attention_inputs(**sizes)
+    assert_matches_reference(partial(attend_fused if reference else attend, levels=LEVELS[:levels]), inputs)
+
+
+@pytest.mark.parametrize("points", [1, 4])
+def test_planes_too_large_to_stage_or_address(monkeypatch, points):
+    monkeypatch.setattr("rtkernels.ops.attention.cpu._MOST_PACKED", 1)
+    assert_matches_reference(attend, attention_inputs(channels=1030 if points == 1 else 32, points=points))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels"), [(torch.float32, 16), (torch.bfloat16, 32), (torch.float64, 8)]
+)
+def test_a_gradient_written_past_the_caches(monkeypatch, dtype, channels):
+    monkeypatch.setattr("rtkernels.ops.attention.cpu._CACHED_BYTES", 0)
+    value, *samples = attention_inputs(channels=channels)
+    assert_matches_reference(attend, [value.to(dtype), *samples])
+
+
+ENCODER_LEVELS = [(19, 14), (0, 3), (5, 35), (1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("channels", "points", "dtype", "method"),
+    [
+        (32, (4, 4, 4, 4), torch.float32, "bilinear"),
+        (71, (3, 0, 6, 1), torch.float32, "bilinear"),
+        (48, (2, 2, 2, 2), torch.bfloat16, "discrete"),
+        (3, (9, 9, 9, 9), torch.float64, "bilinear"),
+    ],
+)
+@pytest.mark.parametrize("fixed_point", [False, True])
+def test_a_query_for_each_pixel(request, device, channels, points, dtype, method, fixed_point):
+    """A GPU then takes the queries in patches, and merges their terms before it adds them."""
+    if fixed_point:
+        request.getfixturevalue("deterministic")
+    shape, real = (1, 442, 2, sum(points)), torch.promote_types(dtype, torch.float32)
+    inputs = [
+        torch.randn(1, 442, 2, channels, dtype=dtype),
+        torch.rand(*shape, 2, dtype=real) * 1.2 - 0.1,
+        torch.randn(shape, dtype=real),
+    ]
+    function = partial(attend, levels=ENCODER_LEVELS, points_per_level=points, method=method)
+    assert_matches_reference(function, [x.to(device) for x in inputs])
+
+
+def test_a_bad_gradient_in_an_encoder_reaches_only_its_pixels(device):
+    inputs, gradient = attention_inputs(device, queries=75, points=1), torch.randn(2, 75, 64)
+    gradient[0, 7, 3], gradient[1, 70, 40] = math.inf, math.nan
+    found, expected = (
+        with_gradients(attend, inputs, gradient)[1].cpu(),
+        expected_from(attend, inputs, gradient)[1],
+    )
+    assert 0 < (~expected.isfinite()).sum() <= 16
+    torch.testing.assert_close(found, expected.float(), equal_nan=True, atol=1e-4, rtol=0)

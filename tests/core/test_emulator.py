@@ -48,7 +48,7 @@ def test_a_missing_barrier(order):
 
 def test_a_missing_warp_barrier():
     with (
-        planted("attention.cuh", "footprint;\n      __syncwarp();", "footprint;"),
+        planted("attention.cuh", "= weight;\n    __syncwarp();", "= weight;"),
         pytest.raises(KernelFault, match="barrier"),
     ):
         attend(*attention_inputs())
