@@ -31,18 +31,18 @@ struct TileGradients {
 #pragma unroll
     for (int first = 0; first < TILE_QUERIES; first += THREADS / LANES) {
       const int own = first + threadIdx.x / LANES;
-      if (own >= TILE_QUERIES) break;
-      Outgoing gradient = Outgoing::load(grad_output + rows[own] * CHANNELS, span);
+      const bool spare = TILE_QUERIES % (THREADS / LANES) && own >= TILE_QUERIES;  // it still has to shuffle
+      Outgoing gradient = Outgoing::load(grad_output + rows[spare ? 0 : own] * CHANNELS, span);
       if constexpr (FIXED_POINT) {
         real size = 0;
 #pragma unroll
         for (real x : gradient.at) size = fmax(size, x == x ? fabs(x) : real(infinity()));
         size = group_max<LANES>(size);
-        if (lane_in_group() == 0) largest[own] = size;
+        if (lane_in_group() == 0 && !spare) largest[own] = size;
 #pragma unroll
         for (real& x : gradient.at) x = size < infinity() ? shifted(x, -exponent_of(size)) : 0;
       }
-      if (!MEASURES) held[own][lane_in_group()].channels = gradient;
+      if (!MEASURES && !spare) held[own][lane_in_group()].channels = gradient;
     }
     if (FIXED_POINT) __syncthreads();
   }
