@@ -38,4 +38,4 @@ def _seed():
 @pytest.fixture(autouse=True)
 def _no_replays_from_other_tests():
     """They were planned without this test's patches."""
-    replay._replays.clear()
+    replay.forget()

@@ -21,12 +21,18 @@ from rtkernels.torch.bridge import TorchHost, current_stream, gpu_of, hidden_fro
 Pass = Callable[..., Sequence[Array | None]]
 Replay = Callable[[Sequence[Tensor], list[int]], list[Any]]
 
-_MOST_REPLAYS = 2048
+_MOST_LAYOUTS = 2048
 _MOST_CONSTANT_BYTES = 16 << 10  # of a table that a replay keeps alive
 
+_seen: set[Hashable] = set()
 _replays: dict[Hashable, Replay | None] = {}
 _address = Tensor.data_ptr
 _threads, _deterministic = torch.get_num_threads, torch._C._get_deterministic_algorithms
+
+
+def forget() -> None:
+    _seen.clear()
+    _replays.clear()
 
 
 def _copy(destination: Tensor, to_layout: Any, source: Tensor, from_layout: Any) -> None:
@@ -130,16 +136,17 @@ class _Recorder(TorchHost):
 def _run_afresh(
     key: Hashable, function: Pass, route: str, tensors: Sequence[Tensor], settings: Any
 ) -> list[Any]:
-    # A variant's own passes may do anything.
-    if key in _replays or resolve(route)[1].functions:
-        arrays = [*map(view, tensors)]
-        results = function(TorchHost(arrays[0].device, route), arrays, *settings)
-    else:
+    # Many layouts never come again, so only the second call is recorded. A variant's passes may do anything.
+    if key in _seen and key not in _replays and not resolve(route)[1].functions:
         arrays = [view(tensor.detach()) for tensor in tensors]  # one tensor may be given twice
         results = function(recorder := _Recorder(route, arrays), arrays, *settings)
-        if len(_replays) >= _MOST_REPLAYS:
-            _replays.clear()
         _replays[key] = recorder.finish(results)
+    else:
+        arrays = [*map(view, tensors)]
+        results = function(TorchHost(arrays[0].device, route), arrays, *settings)
+        if len(_seen) >= _MOST_LAYOUTS:
+            forget()
+        _seen.add(key)
     return [array and tensor_of(array) for array in results]
 
 

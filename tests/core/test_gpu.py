@@ -30,7 +30,8 @@ operators = pytest.mark.parametrize(("function", "make"), OPERATORS.values(), id
 def test_a_side_stream(function, make):
     inputs, stream = make("cuda"), torch.cuda.Stream()
     gradient = torch.randn_like(function(*inputs))
-    with_gradients(function, inputs, gradient)
+    for _ in range(2):  # so that the call under test is a replay
+        with_gradients(function, inputs, gradient)
     late = torch.zeros_like(inputs[0])
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

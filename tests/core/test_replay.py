@@ -50,16 +50,18 @@ CALLS = {
 @pytest.mark.parametrize(("function", "make"), CALLS.values(), ids=CALLS)
 def test_fresh_inputs_of_the_same_layout(device, function, make):
     first, second = make(device), make(device)
-    assert_matches_reference(function, first)
+    with_gradients(function, first)
+    assert_matches_reference(function, first)  # recorded
     known = len(replay._replays)
     for tensor in first:
         tensor.fill_(torch.nan)
     assert_matches_reference(function, second)
-    assert len(replay._replays) == known
+    assert len(replay._replays) == known > 0
 
 
 def test_a_repeat_is_not_planned_again(device, monkeypatch):
-    with_gradients(attend, attention_inputs(device)), pool(*roi_inputs(device, channels_last=True))
+    for _ in range(2):
+        with_gradients(attend, attention_inputs(device)), pool(*roi_inputs(device, channels_last=True))
     monkeypatch.setattr(replay, "view", None)
     assert_matches_reference(attend, attention_inputs(device))
     inputs = roi_inputs(device, channels_last=True)
@@ -68,21 +70,22 @@ def test_a_repeat_is_not_planned_again(device, monkeypatch):
 
 def test_level_sizes_are_read_each_time(device):
     inputs, shapes = attention_inputs(device), torch.tensor(LEVELS)
-    for levels in (LEVELS, [(9, 7), (3, 4)]):
+    for levels in (LEVELS, LEVELS, [(9, 7), (3, 4)]):
         found = attend(*inputs, shapes.copy_(torch.tensor(levels)))
         assert_close([found], expected_from(partial(attend, levels=levels), inputs)[:1])
 
 
 def test_another_alignment_gets_its_own_kernel(device):
     value, *samples = attention_inputs(device)
-    expected = attend(value, *samples)
+    _, expected = attend(value, *samples), attend(value, *samples)
     shifted = value.new_empty(value.numel() + 1)[1:].view_as(value).copy_(value)
     assert_close([attend(shifted, *samples)], [expected])
 
 
 def test_one_tensor_given_twice_and_then_two(device):
     first, second = boxes(device)
-    rtkernels.box_iou_rotated(first, first)
+    for _ in range(2):
+        rtkernels.box_iou_rotated(first, first)
     with rtkernels.backend("reference"):
         expected = rtkernels.box_iou_rotated(first.double(), second.double())
     assert_close([rtkernels.box_iou_rotated(first, second)], [expected])
@@ -90,7 +93,7 @@ def test_one_tensor_given_twice_and_then_two(device):
 
 def test_a_bad_roi_is_still_refused():
     features, rois = roi_inputs(channels_last=True)
-    pool(features, rois)
+    pool(features, rois), pool(features, rois)
     rois[4, 0] = 2
     with pytest.raises(ValueError, match=r"rois\[4\] has batch index 2"):
         pool(features, rois)
@@ -105,7 +108,7 @@ def test_threads_share_a_replay(device):
 
 
 def test_only_so_many_are_kept(monkeypatch):
-    monkeypatch.setattr(replay, "_MOST_REPLAYS", 3)
-    for queries in range(1, 9):
+    monkeypatch.setattr(replay, "_MOST_LAYOUTS", 3)
+    for queries in sorted([*range(1, 9)] * 3):
         assert_matches_reference(attend, attention_inputs(queries=queries))
-        assert len(replay._replays) <= 3
+        assert len(replay._replays) <= len(replay._seen) <= 3
