@@ -1,31 +1,26 @@
-// What attention's kernels share: who works on what, and where the samples lie.
-// A block takes tiles of consecutive queries of one (image, head), since neighbours read the same pixels.
-// OWNERS neighbouring threads split one query's samples, and work out their pixels and weights once.
+// What attention's forward and backward kernels share: who works on what, and where the samples lie.
+// A block takes consecutive queries of one (image, head), since neighbours read the same pixels.
+// A group of LANES threads takes one query. Its lanes split the samples to work out pixels and weights
+// once, and pass them round in shared memory. Then each lane handles its own channels of every sample.
 #include "filter.cuh"
 #include "strip.cuh"
 
 template <class... Counts> __host__ __device__ constexpr int total(Counts... counts) { return (0 + ... + counts); }
 
 constexpr int SAMPLES = total(POINTS_PER_LEVEL);
-constexpr int SLOTS = (SAMPLES + OWNERS - 1) / OWNERS;  // samples that a thread owns
-constexpr int SLOTS_UNROLLED = SLOTS <= 8 ? SLOTS : 1;  // many points would take minutes to compile
-constexpr int TAPS_UNROLLED = UNROLL;
-constexpr int TILE_QUERIES = THREADS / OWNERS;
+constexpr int SLOTS = (SAMPLES + LANES - 1) / LANES;  // samples that a lane keeps
 constexpr bool FUSED = REFERENCE_SIZE > 0;
 constexpr int POINTS = SAMPLES / LEVELS;  // the fused form has as many on every level
 constexpr int MAX_SIDE = 1 << 20;
 
 struct alignas(16) Level { int width, height, start, sound; };
 
-// Each sample's level, and then the levels in their order.
-using Levels = Level[SAMPLES + LEVELS];
-
-// Sizes on the device are checked here, for nobody else has seen them:
-// unless they add up to `pixels`, every level is empty and not sound.
+// Fills `levels` with each sample's level. Sizes on the device are checked here, for nobody else has
+// seen them: unless they add up to `pixels`, every level is empty and not sound.
 DEVICE void describe_levels(Level* levels, const List<int, SIDES>& sizes, const long long* shapes,
                             const long long* starts, int pixels) {
   constexpr int points[LEVELS] = {POINTS_PER_LEVEL};
-  for (int entry = threadIdx.x; entry < SAMPLES + LEVELS; entry += THREADS) {
+  for (int sample = threadIdx.x; sample < SAMPLES; sample += THREADS) {
     Level own = {};
     bool sound = true;
     long long start = 0;
@@ -36,55 +31,38 @@ DEVICE void describe_levels(Level* levels, const List<int, SIDES>& sizes, const 
       const long long width = shapes ? shapes[2 * level + 1] : sizes.at[2 * level + 1];
       sound = sound && height >= 0 && height <= MAX_SIDE && width >= 0 && width <= MAX_SIDE;
       sound = sound && (!starts || starts[level] == start);
-      if (entry < SAMPLES ? entry >= first_sample : entry == SAMPLES + level)
-        own = {int(width), int(height), int(start), 1};
+      if (sample >= first_sample) own = {int(width), int(height), int(start), 1};
       if (sound) start += height * width;
       first_sample += points[level];
     }
     if (!sound || start != pixels) own = {};
-    levels[entry] = own;
+    levels[sample] = own;
   }
   __syncthreads();
 }
 
-// In an encoder each pixel is a query that samples around itself. Taking a level in strips of STRIP_ROWS
-// rows, column by column, makes a tile a compact patch, whose samples fall on few pixels.
-DEVICE unsigned in_strip_order(unsigned turn, const Level* levels) {
-  Level level = levels[SAMPLES];
-#pragma unroll
-  for (int next = 1; next < LEVELS; ++next)
-    if (turn >= levels[SAMPLES + next].start) level = levels[SAMPLES + next];
-  if (!level.sound) return turn;
-  const unsigned within = turn - level.start, top = within / (STRIP_ROWS * level.width) * STRIP_ROWS;
-  const unsigned rows = min(unsigned(STRIP_ROWS), level.height - top), place = within - top * level.width;
-  return level.start + (top + place % rows) * level.width + place / rows;
-}
-
 struct Query {
-  bool active;      // threads past the last query still take part in shuffles
+  bool active;      // groups past the last query still take part in shuffles
   long long index;  // in [B, Q]
   long long row;    // in [B, Q, H]
   long long first_value_row;  // of this image and head, in [B, S, H]
+
+  DEVICE Query(int pixels, int queries, int heads) {
+    constexpr unsigned PER_BLOCK = THREADS / LANES;
+    const unsigned tiles = (queries + PER_BLOCK - 1) / PER_BLOCK;
+    const unsigned head = blockIdx.x % heads, tile = blockIdx.x / heads % tiles, image = blockIdx.x / heads / tiles;
+    const unsigned query = tile * PER_BLOCK + threadIdx.x / LANES;
+    active = query < queries;
+    index = (long long)image * queries + (active ? query : 0);
+    row = index * heads + head;
+    first_value_row = (long long)image * pixels * heads + head;
+  }
 };
 
-// The grid's blocks split the tiles evenly, in runs. All of a block's threads call visit(query) for each.
-template <class Visit>
-DEVICE void for_each_tile(const Level* levels, unsigned all_tiles, int pixels, int queries, int heads, Visit visit) {
-  const unsigned tiles = (queries + TILE_QUERIES - 1u) / TILE_QUERIES;  // of one (image, head)
-  const unsigned least = all_tiles / gridDim.x, longer = all_tiles % gridDim.x;
-  const unsigned first = blockIdx.x * least + min(blockIdx.x, longer), end = first + least + (blockIdx.x < longer);
-  for (unsigned tile = first; tile < end; ++tile) {
-    const unsigned plane = tile / tiles, image = plane / heads, head = plane % heads;
-    const unsigned turn = tile % tiles * TILE_QUERIES + threadIdx.x / OWNERS;
-    const bool active = turn < queries;
-    const long long index = (long long)image * queries + (!active ? 0 : ENCODER ? in_strip_order(turn, levels) : turn);
-    visit(Query{active, index, index * heads + head, (long long)image * pixels * heads + head});
-  }
-}
-
-// Owner `i` of a query keeps samples i, i + OWNERS, and so on.
-DEVICE int own_sample(int slot) { return slot * OWNERS + threadIdx.x % OWNERS; }
-DEVICE bool exists(int sample) { return SAMPLES % OWNERS == 0 || sample < SAMPLES; }
+// Lane `i` of a group keeps samples i, i + LANES, and so on.
+DEVICE int own_sample(int slot) { return slot * LANES + lane_in_group(); }
+DEVICE bool exists(int sample) { return SAMPLES % LANES == 0 || sample < SAMPLES; }
+DEVICE real from_owner(real kept, int owner) { return LANES == 1 ? kept : __shfl_sync(WHOLE_WARP, kept, owner, LANES); }
 
 // One coordinate of one sample.
 struct Coordinate {
@@ -111,13 +89,6 @@ struct Coordinate {
   }
 };
 
-struct Sample { real x, y, weight; };
-
-DEVICE Footprint footprint_of(const Sample& sample, int slot, const Level* levels) {
-  const Level level = exists(own_sample(slot)) ? levels[own_sample(slot)] : Level{};
-  return Footprint::at(sample.x, sample.y, level.width, level.height, level.start);
-}
-
 struct OwnSamples {
   real x[SLOTS], y[SLOTS], weight[SLOTS];
 
@@ -136,49 +107,42 @@ struct OwnSamples {
     if (FUSED) softmax();
   }
 
-  // By comparison, since an index that is not constant would move the arrays to local memory.
-  DEVICE Sample operator[](int slot) const {
-    Sample sample = {x[0], y[0], weight[0]};
-#pragma unroll
-    for (int other = 1; other < SLOTS; ++other)
-      if (slot == other) sample = {x[other], y[other], weight[other]};
-    return sample;
-  }
-
   DEVICE void softmax() {
     real largest = weight[0], sum = 0;
 #pragma unroll
     for (int slot = 1; slot < SLOTS; ++slot) largest = fmax(largest, weight[slot]);
-    largest = group_max<OWNERS>(largest);
+    largest = group_max<LANES>(largest);
 #pragma unroll
     for (int slot = 0; slot < SLOTS; ++slot) sum += weight[slot] = exp(weight[slot] - largest);
-    const real share = 1 / group_sum<OWNERS>(sum);
+    const real share = 1 / group_sum<LANES>(sum);
 #pragma unroll
     for (int slot = 0; slot < SLOTS; ++slot) weight[slot] *= share;
   }
 };
 
-// Where a query's owners are also the LANES threads that split its channels, they pass their taps round here.
-struct alignas(16) Exchange { int pixels[THREADS]; real weights[THREADS]; };
+// A spare entry after each group's puts the groups of a warp in different banks.
+using Exchange = Footprint[LANES == 1 ? 1 : THREADS + THREADS / LANES];
 
-// Each owner offers one tap of its sample in `slot`. All then run visit(owner, pixel, weight) on every offer,
-// one visit after the other.
-template <class... Visits> DEVICE void share_taps(Exchange& exchange, int slot, int pixel, real weight, Visits... visits) {
-  if constexpr (LANES == 1) {
-    (visits(0, pixel, weight), ...);
-  } else {
-    exchange.pixels[threadIdx.x] = pixel, exchange.weights[threadIdx.x] = weight;
-    __syncwarp();
-    int pixels[LANES];
-    real weights[LANES];
-    copy_aligned(pixels, exchange.pixels + threadIdx.x / LANES * LANES);
-    copy_aligned(weights, exchange.weights + threadIdx.x / LANES * LANES);
-    const auto on_every_offer = [&](auto visit) {
+// Calls visit(slot, owner, footprint) for every sample, on all lanes of the group.
+// If WEIGHTED, the footprint's weights include the sample's.
+template <bool WEIGHTED, class Visit>
+DEVICE void for_each_sample(const OwnSamples& own, const Level* levels, Exchange& exchange, Visit visit) {
+  constexpr int AT_ONCE = UNROLL;
 #pragma unroll
-      for (int owner = 0; owner < LANES; ++owner)
-        if (slot * LANES + owner < SAMPLES) visit(owner, pixels[owner], weights[owner]);
-    };
-    (on_every_offer(visits), ...);
-    __syncwarp();
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    const Level level = levels[exists(own_sample(slot)) ? own_sample(slot) : 0];
+    Footprint footprint = Footprint::at(own.x[slot], own.y[slot], level.width, level.height, level.start);
+    if (WEIGHTED) footprint = footprint.times(own.weight[slot]);
+    if constexpr (LANES == 1) {
+      visit(slot, 0, footprint);
+    } else {
+      Footprint* group = exchange + threadIdx.x / LANES * (LANES + 1);
+      group[lane_in_group()] = footprint;
+      __syncwarp();
+      const int owners = min(LANES, SAMPLES - slot * LANES);
+#pragma unroll AT_ONCE
+      for (int owner = 0; owner < owners; ++owner) visit(slot, owner, Footprint(group[owner]));
+      __syncwarp();
+    }
   }
 }

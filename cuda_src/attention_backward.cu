@@ -1,7 +1,6 @@
 // Deformable attention's gradients, plain and fused. The work is dealt out as in attention.cuh.
-// For each tap, every lane dots its channels with the output's gradient; shuffles sum the dots, and the
-// sample's owner keeps them. If SCATTERS, the lanes also add to the values' gradient, which is otherwise
-// left to attention_scatter.cu.
+// For each sample, every lane scatters its channels into the value gradient (gradient_sink.cuh) and
+// dots them with the output's gradient; shuffles sum the dots, and the sample's owner keeps them.
 #include "attention.cuh"
 #include "gradient_sink.cuh"
 
@@ -23,9 +22,43 @@ DEVICE void store_reference_shares(real* shares, const real (&fields)[4][SLOTS],
   }
 }
 
-DEVICE void store_gradients(const Query& query, const Level* levels, const OwnSamples& own,
-                            const OwnGradients& gradients, const LOCATION_T* locations, const REFERENCE_T* reference,
-                            LOCATION_T* grad_locations, WEIGHT_T* grad_weights, real* reference_shares) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention_backward(
+    const VALUE_T* __restrict__ value, List<int, SIDES> sizes, const long long* shapes, const long long* starts,
+    const LOCATION_T* __restrict__ locations, const WEIGHT_T* __restrict__ weights,
+    const REFERENCE_T* __restrict__ reference, int pixels, int queries, int heads,
+    const VALUE_T* __restrict__ grad_output, LOCATION_T* grad_locations, WEIGHT_T* grad_weights,
+    REAL_T* reference_shares, REAL_T* grad_value, int* scales, long long* fixed, int headroom) {
+  __shared__ Level levels[SAMPLES];
+  __shared__ Exchange exchange;
+  describe_levels(levels, sizes, shapes, starts, pixels);
+  const Query query(pixels, queries, heads);
+  const OwnSamples own(query, levels, locations, weights, reference);
+  const bool scatters = grad_value && query.active, differentiates = SINK != SINK_MEASURE && grad_locations;
+  OwnGradients gradients;
+
+  for (int span = 0; span < CHANNELS; span += SPAN) {
+    const Strip gradient = Strip::load(grad_output + query.row * CHANNELS, span);
+    const Outgoing outgoing = Outgoing::load(grad_output + query.row * CHANNELS, span);
+    const Rows plane(value + query.first_value_row * CHANNELS + Strip::first_channel(span), heads * CHANNELS);
+    const Sink sink(grad_value, scales, fixed, headroom, query.first_value_row, heads, span);
+    for_each_sample<false>(own, levels, exchange, [&](int slot, int owner, const Footprint& footprint) {
+      real by_weight = 0, by_x = 0, by_y = 0;
+      footprint.for_each_tap([&](Tap tap, bool inside) {
+        const real product = gradient.dot(Strip::load_own(plane[tap.pixel], span, inside && differentiates));
+        const real dot = inside ? product : 0;
+        by_weight += tap.weight * dot, by_x += tap.slope_x * dot, by_y += tap.slope_y * dot;
+      });
+      footprint.times(from_owner(own.weight[slot], owner)).for_each_tap([&](Tap tap, bool inside) {
+        if (inside && scatters) sink.add(tap.pixel, tap.weight, outgoing);
+      });
+      if (!differentiates) return;
+      by_weight = group_sum<LANES>(by_weight), by_x = group_sum<LANES>(by_x), by_y = group_sum<LANES>(by_y);
+      if (lane_in_group() != owner) return;
+      gradients.weight[slot] += by_weight, gradients.position[0][slot] += by_x, gradients.position[1][slot] += by_y;
+    });
+  }
+  if (!differentiates) return;
+
   real expected = 0;  // softmax's gradient is relative to the weighted mean
   if (FUSED) {
 #pragma unroll
@@ -53,50 +86,4 @@ DEVICE void store_gradients(const Query& query, const Level* levels, const OwnSa
   if constexpr (FUSED)
     if (reference_shares)
       store_reference_shares(reference_shares + query.row * LEVELS * REFERENCE_SIZE, by_reference, query.active);
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention_backward(
-    const VALUE_T* __restrict__ value, List<int, SIDES> sizes, const long long* shapes, const long long* starts,
-    const LOCATION_T* __restrict__ locations, const WEIGHT_T* __restrict__ weights,
-    const REFERENCE_T* __restrict__ reference, unsigned tiles, int pixels, int queries, int heads,
-    const VALUE_T* __restrict__ grad_output, LOCATION_T* grad_locations, WEIGHT_T* grad_weights,
-    REAL_T* reference_shares, REAL_T* grad_value) {
-  __shared__ Levels levels;
-  __shared__ Exchange exchange;
-  describe_levels(levels, sizes, shapes, starts, pixels);
-  const bool differentiates = !SCATTERS || grad_locations;
-
-  for_each_tile(levels, tiles, pixels, queries, heads, [&](const Query& query) {
-    const OwnSamples own(query, levels, locations, weights, reference);
-    OwnGradients gradients;
-    for (int span = 0; span < CHANNELS; span += SPAN) {
-      const Strip gradient = Strip::load(grad_output + query.row * CHANNELS, span);
-      const Outgoing outgoing = Outgoing::load(grad_output + query.row * CHANNELS, span);
-      const Rows plane(value + query.first_value_row * CHANNELS + Strip::first_channel(span), heads * CHANNELS);
-      const Sink sink(grad_value, query.first_value_row, heads, span);
-#pragma unroll SLOTS_UNROLLED
-      for (int slot = 0; slot < SLOTS; ++slot) {
-        const Sample sample = own[slot];
-        const Footprint footprint = footprint_of(sample, slot, levels);
-#pragma unroll TAPS_UNROLLED
-        for (int index = 0; index < FOOTPRINT_TAPS; ++index) {
-          const Tap tap = footprint[index];
-          real dots[LANES] = {};
-          const auto load = [&](int owner, int pixel, real) {
-            dots[owner] = gradient.dot(Strip::load_own(plane[pixel], span, pixel >= 0 && differentiates));
-          };
-          const auto scatter = [&](int, int pixel, real weight) {
-            if (SCATTERS && pixel >= 0 && query.active) sink.add(pixel, weight, outgoing);
-          };
-          share_taps(exchange, slot, tap.pixel, tap.weight * sample.weight, load, scatter);
-          const real product = sum_for_each_lane(dots), dot = tap.inside() ? product : 0;
-          gradients.weight[slot] += tap.weight * dot;
-          gradients.position[0][slot] += tap.slope_x * dot, gradients.position[1][slot] += tap.slope_y * dot;
-        }
-      }
-    }
-    if (differentiates)
-      store_gradients(query, levels, own, gradients, locations, reference, grad_locations, grad_weights,
-                      reference_shares);
-  });
 }

@@ -54,23 +54,3 @@ template <int WIDTH, class T> DEVICE T group_max(T x) {
   for (int step = WIDTH / 2; step > 0; step /= 2) x = fmax(x, __shfl_xor_sync(WHOLE_WARP, x, step));
   return x;
 }
-
-// Lane i of each group gets the group's sum of parts[i], in WIDTH - 1 shuffles for them all.
-template <int WIDTH, int STEP = WIDTH / 2, class T> DEVICE T sum_for_each_lane(T (&parts)[WIDTH]) {
-  if constexpr (STEP == 0) {
-    return parts[0];
-  } else {
-    const bool upper = threadIdx.x & STEP;
-#pragma unroll
-    for (int i = 0; i < STEP; ++i) {
-      const T low = parts[i], high = parts[i + STEP];
-      parts[i] = (upper ? high : low) + __shfl_xor_sync(WHOLE_WARP, upper ? low : high, STEP);
-    }
-    return sum_for_each_lane<WIDTH, STEP / 2>(parts);
-  }
-}
-
-// Calls visit(index) for each bit that is set, lowest first.
-template <class Visit> DEVICE void for_each_bit(unsigned bits, Visit visit) {
-  for (; bits; bits &= bits - 1) visit(__ffs(bits) - 1);
-}

@@ -22,17 +22,6 @@ struct Axis {
   DEVICE real slope(int tap) const { return TAPS == 1 ? 0 : tap ? 1 : -1; }
 #endif
 
-  struct Step { int index; real weight, slope; };
-
-  // By comparison, since an index that is not constant would move the arrays to local memory.
-  DEVICE Step operator[](unsigned tap) const {
-    Step step = {index[0], weight[0], slope(0)};
-#pragma unroll
-    for (int other = 1; other < TAPS; ++other)
-      if (tap == other) step = {index[other], weight[other], slope(other)};
-    return step;
-  }
-
   // Pixel i of the axis gets the index first + i * stride.
   template <Border BORDER> DEVICE void place(real position, int size, int first, int stride) {
     const real extent = size;
@@ -69,15 +58,11 @@ struct Axis {
 };
 
 struct Tap {
-  int pixel;  // -1 outside. Such a tap's load is predicated, not branched round, so that loads overlap.
+  unsigned pixel;
   real weight, slope_x, slope_y;
-
-  DEVICE bool inside() const { return pixel >= 0; }
 };
 
-constexpr int FOOTPRINT_TAPS = TAPS * TAPS;
-
-struct Footprint {
+struct alignas(16) Footprint {
   Axis columns, rows;
 
   // Of the position (x, y), in pixels, on a map whose first pixel has the number `start`.
@@ -88,10 +73,24 @@ struct Footprint {
     return footprint;
   }
 
-  // Taps are numbered row by row.
-  DEVICE Tap operator[](unsigned tap) const {
-    const Axis::Step column = columns[tap % TAPS], row = rows[tap / TAPS];
-    return {(row.index | column.index) < 0 ? -1 : row.index + column.index, row.weight * column.weight,
-            row.weight * column.slope, row.slope * column.weight};
+  DEVICE Footprint times(real factor) const {
+    Footprint scaled = *this;
+#pragma unroll
+    for (int tap = 0; tap < TAPS; ++tap) scaled.rows.weight[tap] *= factor;
+    return scaled;
+  }
+
+  // Calls visit(tap, inside) for each pixel. One that is not inside must not be touched. The visitor
+  // predicates its load instead of branching, so that all of a sample's loads are in flight at once.
+  template <class Visit> DEVICE void for_each_tap(Visit visit) const {
+#pragma unroll
+    for (int j = 0; j < TAPS; ++j) {
+#pragma unroll
+      for (int i = 0; i < TAPS; ++i) {
+        const Tap tap = {unsigned(rows.index[j]) + columns.index[i], rows.weight[j] * columns.weight[i],
+                         rows.weight[j] * columns.slope(i), rows.slope(j) * columns.weight[i]};
+        visit(tap, (rows.index[j] | columns.index[i]) >= 0);
+      }
+    }
   }
 };

@@ -1,13 +1,15 @@
-// Turns fixed-point sums back into floats. A thread finishes PER_THREAD elements, a block's width apart.
+// Turns fixed-point sums back into floats. One thread finishes one element.
+// `sums` holds zero so far, or the infinities and NaNs that the integers could not take.
 #include "fixed_point.cuh"
 
-extern "C" __global__ void fixed_point_finish(OUT_T* __restrict__ out, const int* __restrict__ scales,
-                                              const long long* __restrict__ fixed, int headroom, long long count) {
-#pragma unroll
-  for (int turn = 0; turn < PER_THREAD; ++turn) {
-    const unsigned long long index = ((unsigned long long)blockIdx.x * PER_THREAD + turn) * blockDim.x + threadIdx.x;
-    const unsigned long long read = min(index, count - 1ull);  // no branch, so that the loads overlap
-    const real sum = FixedSum::value_of(fixed + read * LIMBS, scales[read / CHANNELS], headroom);
-    if (index < count) out[index] = convert<OUT_T>(sum);
-  }
+extern "C" __global__ void fixed_point_finish(REAL_T* sums, const int* scales, const long long* fixed, int headroom,
+                                              int channels, long long count) {
+  const long long index = thread_in_grid();
+  if (index >= count) return;
+  real total = fixed[index * LIMBS];
+  if (LIMBS == 2) total += shifted(real(fixed[index * LIMBS + 1]), headroom - 62);
+  const real special = sums[index];
+  // One NaN for all: which payload survives a float atomic depends on the order.
+  sums[index] = special != special ? real(not_a_number())
+                                   : special + shifted(total, -shift_for(scales[index / channels], headroom));
 }

@@ -1,9 +1,11 @@
-// What the RoIAlign kernels that read features share. A block takes one box, and a share of its channels if there are
+// What the rotated RoIAlign kernels share. A block takes one box, and a share of its channels if there are
 // few boxes. One thread lays out the lattice. Then each group of LANES threads takes (bin, span of
 // channels) pairs in turn, neighbouring groups neighbouring bins, which read the same pixels.
 #include "filter.cuh"
 #include "roi_lattice.cuh"
 #include "strip.cuh"
+
+constexpr int SPANS = (CHANNELS + SPAN - 1) / SPAN;
 
 // Every thread of the block calls it.
 DEVICE void share_lattice(Lattice& shared, const ROI_T* rois, const List<int, LEVELS>& heights,
@@ -42,18 +44,15 @@ template <class Visit> DEVICE void for_each_bin(const Lattice& lattice, const Po
   }
 }
 
-// Calls visit(tap, lattice column) for each pixel of each sample in the bin's lattice row j.
+// Calls visit(tap, inside, lattice column) for each pixel of each sample in the bin's lattice row j.
 template <class Visit> DEVICE void for_each_tap(const Lattice& lattice, const Bin& bin, int j, Visit visit) {
   const real x = fma(real(j), lattice.down.step_x, lattice.x), y = fma(real(j), lattice.down.step_y, lattice.y);
   const real step_x = lattice.across.step_x, step_y = lattice.across.step_y;
   const int width = lattice.width, height = lattice.height;
-  constexpr int AT_ONCE = TAPS <= 4 ? FOOTPRINT_TAPS : 1;  // or a wide filter would take minutes to compile
 #pragma unroll 1
-  for (int i = bin.left; i < bin.right; ++i) {
-    const Footprint footprint = Footprint::at(fma(real(i), step_x, x), fma(real(i), step_y, y), width, height);
-#pragma unroll AT_ONCE
-    for (int tap = 0; tap < FOOTPRINT_TAPS; ++tap) visit(footprint[tap], i);
-  }
+  for (int i = bin.left; i < bin.right; ++i)
+    Footprint::at(fma(real(i), step_x, x), fma(real(i), step_y, y), width, height)
+        .for_each_tap([&](Tap tap, bool inside) { visit(tap, inside, i); });
 }
 
 // One span of the box's image, in the level that it was given.
@@ -67,8 +66,8 @@ struct Map {
       : pixels((long long)lattice.height * lattice.width), span(span), image(level + lattice.image * pixels * CHANNELS),
         rows(image + Strip::first_channel(span), CHANNELS) {}
 
-  DEVICE Strip load(Tap tap) const {
-    return PLANAR_MAPS ? Strip::load_planar(image + tap.pixel, pixels, span, tap.inside())
-                       : Strip::load_own(rows[tap.pixel], span, tap.inside());
+  DEVICE Strip load(unsigned pixel, bool inside) const {
+    return PLANAR_MAPS ? Strip::load_planar(image + pixel, pixels, span, inside)
+                       : Strip::load_own(rows[pixel], span, inside);
   }
 };

@@ -34,8 +34,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) roi_box_b
     const Strip gradient = bin.load<Strip>(grad_output);
     for (int j = bin.top; j < bin.bottom; ++j) {
       real x = 0, x_i = 0, y = 0, y_i = 0;
-      for_each_tap(lattice, bin, j, [&](Tap tap, int i) {
-        const real product = gradient.dot(map.load(tap)), dot = tap.inside() ? product : 0;
+      for_each_tap(lattice, bin, j, [&](Tap tap, bool inside, int i) {
+        const real product = gradient.dot(map.load(tap.pixel, inside)), dot = inside ? product : 0;
         x += tap.slope_x * dot, x_i += tap.slope_x * dot * i;
         y += tap.slope_y * dot, y_i += tap.slope_y * dot * i;
       });

@@ -17,7 +17,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) roi_forwa
     Strip sum;
     for (int j = bin.top; j < bin.bottom; ++j) {
       Strip row;  // summed apart, which keeps a bin of very many samples accurate
-      for_each_tap(lattice, bin, j, [&](Tap tap, int) { row.add(weight * tap.weight, map.load(tap)); });
+      for_each_tap(lattice, bin, j, [&](Tap tap, bool inside, int) {
+        row.add(weight * tap.weight, map.load(tap.pixel, inside));
+      });
       sum.add(1, row);
     }
     if (!lattice.sound) sum.fill(not_a_number());

@@ -3,7 +3,10 @@
 #include "common.cuh"
 
 constexpr int HELD = PACKS * PACK_WIDTH;
-constexpr int SPAN = HELD * LANES, SPANS = (CHANNELS + SPAN - 1) / SPAN;
+constexpr int SPAN = HELD * LANES;
+
+// Allows up to 128 registers a thread. Left to itself, the compiler spills a few to stay within 64.
+constexpr int RESIDENT_BLOCKS = THREADS >= 512 || sizeof(real) == 8 ? 1 : 512 / THREADS;
 
 DEVICE int lane_in_group() { return threadIdx.x % LANES; }
 DEVICE bool in_row(int channel) { return CHANNELS % SPAN == 0 || channel < CHANNELS; }
@@ -13,16 +16,13 @@ template <class T> struct Rows {
   unsigned long long first;
   unsigned stride_bytes;
 
-  DEVICE Rows(T* row, unsigned stride) : first(__cvta_generic_to_global(row)), stride_bytes(stride * sizeof(T)) {}
-  DEVICE T* operator[](unsigned row) const {
-    unsigned long long address = first + (unsigned long long)row * stride_bytes;
+  DEVICE Rows(T* row, unsigned stride) : first(__cvta_generic_to_global(row)), stride_bytes(stride * sizeof(T)) {
 #ifdef __CUDACC__
-    // Only this spelling becomes one instruction; the line above, or mad.wide, takes three.
-    asm("{.reg .u32 low, high; mov.b64 {low, high}, %3; mad.lo.cc.u32 low, %1, %2, low;"
-        "madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high};}"
-        : "=l"(address) : "r"(row), "r"(stride_bytes), "l"(first));
+    asm("" : "+l"(first));  // no instruction: it stops the compiler from redoing the sum behind `row` at every use
 #endif
-    return (T*)__cvta_global_to_generic(address);
+  }
+  DEVICE T* operator[](unsigned row) const {
+    return (T*)__cvta_global_to_generic(first + (unsigned long long)row * stride_bytes);
   }
 };
 
@@ -32,17 +32,6 @@ template <> struct Word<2> { using type = unsigned short; };
 template <> struct Word<4> { using type = unsigned; };
 template <> struct Word<8> { using type = uint2; };
 template <> struct Word<16> { using type = uint4; };
-
-// N elements in loads of up to 16 bytes, which the compiler would otherwise split.
-template <int N, class T> DEVICE void copy_aligned(T (&to)[N], const T* from) {
-  constexpr int STEP = N * sizeof(T) < 16 ? N : 16 / sizeof(T);
-  using Bits = typename Word<STEP * sizeof(T)>::type;
-#pragma unroll
-  for (int i = 0; i < N; i += STEP) {
-    const Bits bits = *reinterpret_cast<const Bits*>(from + i);
-    memcpy(to + i, &bits, sizeof bits);
-  }
-}
 
 // WIDTH is PACK_WIDTH, or 1 for the layout in which scalar atomics coalesce.
 template <int WIDTH> struct Channels {

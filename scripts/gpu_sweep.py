@@ -1,4 +1,4 @@
-"""Times candidates for the launch table on the GPU, and prints the best of each group of parameters.
+"""Times candidates for the launch table, one parameter at a time, and prints the best of each.
 
 Copy the winners into rtkernels/ops/tuning.py, with the card and the gain beside them.
 """
@@ -6,8 +6,7 @@ Copy the winners into rtkernels/ops/tuning.py, with the card and the gain beside
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 
@@ -17,101 +16,57 @@ from rtkernels._measure.workloads import WORKLOADS
 from rtkernels.ops.tuning import LAUNCH
 from rtkernels.runtime import route
 
-Values = tuple[int, ...]
+THREADS, LANES, UNROLL = (64, 128, 256, 512), (2, 4, 8, 16, 32), (1, 2, 4)
+# Parameter: its candidates, the workload that shows it, and whether it takes a backward pass.
+SPACE = {
+    "attention_forward_threads": (THREADS, "encoder", False),
+    "attention_forward_lanes": ((4, 32), "encoder", False),
+    "attention_forward_unroll": (UNROLL, "encoder", False),
+    "attention_backward_threads": (THREADS, "encoder", True),
+    "attention_backward_lanes": ((4, 32), "encoder", True),
+    "attention_backward_unroll": (UNROLL, "encoder", True),
+    "roi_forward_threads": (THREADS, "roi", False),
+    "roi_backward_threads": (THREADS, "roi", True),
+    "roi_lanes": (LANES[2:], "roi", True),
+    "roi_planar_lanes": (LANES[:3], "roi-nchw", False),
+    "roi_least_blocks": ((1024, 2048, 4096), "roi", False),
+}
+NOISE = 0.02  # a smaller gain keeps the present value
 
 
-class Group(NamedTuple):
-    """Parameters that only make sense together."""
+def tuned(run: Run, parameter: str, value: int) -> Run:
+    key = route.register(route.Variant(tuning={parameter: value}))
 
-    prefix: str
-    names: str
-    workload: str
-    training: bool
-    candidates: Sequence[Values]
-
-    @property
-    def parameters(self) -> list[str]:
-        return [f"{self.prefix}_{name}" for name in self.names.split()]
-
-
-TILING = "threads resident strip_rows waves"
-TILES = (1024, 1024, 16, 1), (512, 1024, 8, 1), (512, 512, 8, 1), (256, 1024, 8, 16)
-SPACE = [
-    Group("attention_forward", TILING, "encoder", False, TILES),
-    Group("attention_forward", "lanes", "encoder", False, [(4,), (32,)]),
-    Group("attention_backward", TILING, "encoder", True, TILES),
-    Group("attention_backward", "lanes", "encoder", True, [(4,), (32,)]),
-    Group(
-        "attention_scatter",
-        TILING,
-        "encoder",
-        True,
-        [(512, 1024, 8, 1), (512, 1536, 8, 1), (256, 1024, 8, 1)],
-    ),
-    *[
-        Group(f"attention_{name}", "unroll", "encoder", name != "forward", [(1,), (2,), (4,)])
-        for name in ("forward", "backward", "scatter")
-    ],
-    Group(
-        "attention_decoder",
-        "threads resident",
-        "decoder",
-        True,
-        [(64, 512), (128, 512), (128, 1024), (256, 768)],
-    ),
-    Group(
-        "roi",
-        "forward_threads forward_resident lanes least_blocks",
-        "roi",
-        False,
-        [(256, 512, 16, 2048), (128, 1024, 32, 2048), (128, 1024, 8, 8192)],
-    ),
-    Group("roi", "planar_lanes", "roi-nchw", False, [(4,), (8,)]),
-    Group(
-        "roi_backward",
-        "threads resident bins channels",
-        "roi",
-        True,
-        [(128, 384, 4, 4), (128, 512, 2, 4), (128, 640, 4, 2)],
-    ),
-    Group("roi", "least_warps", "roi-fpn", True, [(4096,), (65536,)]),
-]
-NOISE = 0.02  # a smaller gain keeps the present values
-
-
-def tuned(run: Run, tuning: dict[str, int]) -> Run:
-    key = route.register(route.Variant(tuning=tuning))
-
-    def with_tuning() -> object:
+    def with_value() -> object:
         with route.choose(variant=key):
             return run()
 
-    return with_tuning
+    return with_value
 
 
-def sweep(device: str) -> Iterator[tuple[Group, dict[Values, float]]]:
-    """Each group's times over that of the present values, which come first. Averaged over dtypes."""
-    calls = {name: WORKLOADS[name]() for name in {group.workload for group in SPACE}}
-    for group in SPACE:
-        present = tuple(LAUNCH[name] for name in group.parameters)
-        ratios: dict[Values, list[float]] = {values: [] for values in (present, *group.candidates)}
+def sweep(device: str, seconds: float = 0.15) -> Iterator[tuple[str, dict[int, float]]]:
+    """Each parameter with its candidates' times over the present value's, averaged over the dtypes."""
+    calls = {name: WORKLOADS[name]() for name in {workload for _, workload, _ in SPACE.values()}}
+    for parameter, (candidates, workload, training) in SPACE.items():
+        ratios: dict[int, list[float]] = {value: [] for value in (LAUNCH[parameter], *candidates)}
         for dtype in (torch.float32, torch.bfloat16):
-            run = rows.runner(rows.placed(calls[group.workload], device, dtype), group.training)
-            runs = {
-                str(values): tuned(run, dict(zip(group.parameters, values, strict=True))) for values in ratios
-            }
-            timings = hold(Contest(runs, torch.finfo(dtype).eps + 1e-5), device, 0)
-            for found, timing in zip(ratios.values(), timings, strict=True):
+            run = rows.runner(rows.placed(calls[workload], device, dtype), training)
+            contest = Contest(
+                {str(value): tuned(run, parameter, value) for value in ratios}, torch.finfo(dtype).eps + 1e-5
+            )
+            for timing in hold(contest, device, seconds):
                 if timing.problem:
-                    print(f"{group.parameters} = {timing.name} in {dtype} {timing.problem}")
-                found.append(timing.gpu_ratio or timing.ratio or float("inf"))
-        yield group, {values: statistics.fmean(found) for values, found in ratios.items()}
+                    print(f"{parameter} = {timing.name} in {dtype} {timing.problem}")
+                ratios[int(timing.name)].append(timing.gpu_ratio or timing.ratio or float("inf"))
+        yield parameter, {value: statistics.fmean(found) for value, found in ratios.items()}
 
 
 if __name__ == "__main__":
     print(f"# {torch.cuda.get_device_name()}")
-    for group, ratios in sweep("cuda"):
+    for parameter, ratios in sweep("cuda"):
         best = min(ratios, key=ratios.__getitem__)
-        best = best if ratios[best] < 1 - NOISE else next(iter(ratios))
-        chosen = " ".join(f'"{name}": {value},' for name, value in zip(group.parameters, best, strict=True))
-        print(chosen, " #", ", ".join(f"{values}: {ratio:.2f}" for values, ratio in ratios.items()))
+        best = best if ratios[best] < 1 - NOISE else LAUNCH[parameter]
+        print(
+            f'"{parameter}": {best},  #',
+            ", ".join(f"{value}: {ratio:.2f}" for value, ratio in ratios.items()),
+        )

@@ -86,12 +86,6 @@ class Attention(Case):
     levels: Levels = ((4, 8), (2, 4))
     points: tuple[int, ...] = (2, 2)
     form: str = "plain"  # or "discrete", "fused points", "fused boxes"
-    encoder: bool = False  # a query for each pixel, in place of any other number but 0
-
-    @property
-    def _queries(self) -> int:
-        pixels = sum(height * width for height, width in self.levels)
-        return pixels if self.encoder and self.queries else self.queries
 
     def _locations(self, shape: tuple[int, ...], random: torch.Generator) -> Tensor:
         locations = torch.rand(*shape, 2, generator=random)
@@ -109,7 +103,7 @@ class Attention(Case):
         random = torch.Generator().manual_seed(0)
         pixels = sum(height * width for height, width in self.levels)
         value = torch.randn(self.images, pixels, self.heads, self.channels, generator=random).to(self.dtype)
-        shape = self.images, self._queries, self.heads, sum(self.points)
+        shape = self.images, self.queries, self.heads, sum(self.points)
         locations = self._locations(shape, random).to(self._real)
         weights = (0.25 + torch.rand(shape, generator=random)).to(self._real)
         by_level = len(self.levels), self.points[0]
@@ -129,12 +123,12 @@ class Attention(Case):
     def describe(self) -> str:
         form = "" if self.form == "plain" else f", {self.form}"
         return (
-            f"B={self.images} Q={self._queries} H={self.heads} D={self.channels}, "
+            f"B={self.images} Q={self.queries} H={self.heads} D={self.channels}, "
             f"levels {_sides(self.levels)}, points {list(self.points)}, {self._dtype_name}{form}"
         )
 
     def smaller(self) -> Iterator[Self]:
-        yield from self._fewer("images", "heads", *([] if self.encoder else ["queries"]))
+        yield from self._fewer("images", "heads", "queries")
         yield from (replace(self, levels=levels) for levels in _halved(self.levels))
 
 
@@ -284,8 +278,7 @@ def _attention_cases() -> list[Case]:
         replace(wide, topic="other dtypes", dtype=torch.bfloat16, architecture=75),
         replace(wide, topic="other dtypes", dtype=torch.float64, form="fused points", channels=6),
         replace(wide, topic="other forms", form="discrete"),
-        replace(wide, topic="other forms", encoder=True, levels=((18, 9), (2, 4)), quick=True),
-        replace(wide, topic="other forms", deterministic=True, quick=True),
+        replace(wide, topic="other forms", deterministic=True),
     ]
 
 
@@ -299,7 +292,7 @@ def _roi_align_cases() -> list[Case]:
         replace(wide, topic="other dtypes", dtype=torch.float16, levels=pyramid, quick=True),
         replace(wide, topic="other dtypes", dtype=torch.bfloat16, levels=((24, 30),), channels_last=False),
         replace(wide, topic="other dtypes", dtype=torch.float64, channels=6),
-        replace(wide, topic="odd sizes", boxes=70, channels_last=False, quick=True),
+        replace(wide, topic="other forms", deterministic=True),
     ]
 
 
@@ -339,7 +332,7 @@ def like(call: Call) -> list[Case]:
         points = tuple(call.kwargs.get("points_per_level") or [call.args[-2].shape[4]] * count)
         levels = tuple((2, 4) if level % 2 else (4, 8) for level in range(count))
         base = Attention(dtype=first.dtype, channels=first.shape[3], levels=levels, points=points, form=form)
-        return [*_attention_around(replace(base, encoder=call.args[-2].shape[1] == first.shape[1]))]
+        return [*_attention_around(base)]
     if call.function.endswith("roi_align_rotated"):
         maps = first if isinstance(first, (list, tuple)) else [first]
         levels = tuple((max(1, 16 >> level), max(1, 20 >> level)) for level in range(len(maps)))

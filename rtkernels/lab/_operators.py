@@ -34,7 +34,7 @@ FAMILIES = (
         "attention_*.cu",
         ("attention_",),
         "decoder",
-        tuple(Attention(levels=((2, 2),) * 4, points=(4,) * 4, encoder=kind) for kind in (False, True)),
+        (Attention(levels=((2, 2),) * 4, points=(4,) * 4),),
     ),
     Family(
         "roi_align",

@@ -8,36 +8,21 @@ from __future__ import annotations
 from rtkernels.runtime.route import Variant
 
 LAUNCH = {
-    "attention_decoder_threads": 128,
-    "attention_decoder_resident": 512,
-    "attention_forward_threads": 1024,
-    "attention_backward_threads": 640,
-    "attention_scatter_threads": 512,
-    "attention_forward_resident": 1024,
-    "attention_backward_resident": 640,
-    "attention_scatter_resident": 1024,
-    "attention_forward_strip_rows": 16,
-    "attention_backward_strip_rows": 10,
-    "attention_scatter_strip_rows": 8,
-    "attention_forward_unroll": 1,
-    "attention_backward_unroll": 1,
-    "attention_scatter_unroll": 1,
-    "attention_forward_waves": 1,
-    "attention_backward_waves": 1,
-    "attention_scatter_waves": 1,
+    # Threads per block, a multiple of 32.
+    "attention_forward_threads": 256,
+    "attention_backward_threads": 128,
+    "roi_forward_threads": 256,
+    "roi_backward_threads": 256,
+    # Most threads that share one head's channels, or one bin's. A power of two up to 32.
     "attention_forward_lanes": 32,
     "attention_backward_lanes": 32,
-    "roi_forward_threads": 256,
-    "roi_forward_resident": 512,
-    "roi_backward_threads": 128,
-    "roi_backward_resident": 384,
-    "roi_backward_bins": 4,
-    "roi_backward_channels": 4,
     "roi_lanes": 16,
     "roi_planar_lanes": 4,  # NCHW output: 8 neighbouring bins in a warp fill a 32-byte sector
+    # Samples whose loads are in flight together.
+    "attention_forward_unroll": 2,
+    "attention_backward_unroll": 2,
     # Boxes are split by channel until there are this many blocks.
     "roi_least_blocks": 2048,
-    "roi_least_warps": 4096,
     # Rotated IoU and NMS. NMS settles a chunk of boxes at a time, with a mask of chunk² bits.
     "box_threads": 128,
     "nms_chunk": 4096,

@@ -113,11 +113,6 @@ def launcher(
     return start
 
 
-@cache
-def multiprocessors(device: str) -> int:
-    return load_cupy().cuda.Device(_index(device)).attributes["MultiProcessorCount"]
-
-
 def current_stream(device: str) -> int:
     cupy = load_cupy()
     with cupy.cuda.Device(_index(device)):

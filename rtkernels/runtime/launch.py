@@ -19,7 +19,6 @@ Dimensions = int | tuple[int, ...]
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = 1024
-_EMULATED_MULTIPROCESSORS = 3
 
 
 class CompileError(RuntimeError):
@@ -28,10 +27,6 @@ class CompileError(RuntimeError):
 
 def blocks_for(items: int, per_block: int) -> int:
     return -(-items // per_block)
-
-
-def multiprocessors(host: Host) -> int:
-    return cuda.multiprocessors(host.device) if host.backend == "cuda" else _EMULATED_MULTIPROCESSORS
 
 
 class Kernel:

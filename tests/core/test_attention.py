@@ -217,7 +217,6 @@ ENCODER_LEVELS = [(19, 14), (0, 3), (5, 35), (1, 1)]
 )
 @pytest.mark.parametrize("fixed_point", [False, True])
 def test_a_query_for_each_pixel(request, device, channels, points, dtype, method, fixed_point):
-    """A GPU then takes the queries in patches, and merges their terms before it adds them."""
     if fixed_point:
         request.getfixturevalue("deterministic")
     shape, real = (1, 442, 2, sum(points)), torch.promote_types(dtype, torch.float32)

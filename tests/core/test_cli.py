@@ -115,14 +115,17 @@ def test_a_wrong_or_failing_contender_is_not_timed():
 def test_the_gpu_sweep_runs_in_the_emulator(monkeypatch):
     script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "gpu_sweep.py"))
     space = script["SPACE"]
-    swept = [name for group in space for name in group.parameters]
-    assert sorted(swept) == sorted(name for name in LAUNCH if name.startswith(("attention", "roi")))
-    assert all(len(values) == len(group.parameters) for group in space for values in group.candidates)
-    space[:] = [group for group in space if group.parameters == ["attention_forward_lanes"]]
+    assert set(space) == {name for name in LAUNCH if name.startswith(("attention", "roi"))}
+    for name in set(space) - {"attention_forward_lanes"}:
+        del space[name]
     monkeypatch.setitem(
         workloads.WORKLOADS, "encoder", lambda: workloads.attention(((3, 3), (2, 2)), 1, None, heads=1)
     )
     monkeypatch.setattr(timing, "_TURN_SECONDS", 1e-9)
     with rtkernels.backend("emulator"):
-        ((_, ratios),) = script["sweep"]("cpu")
-    assert set(ratios) == {(4,), (32,)} and np.isfinite(list(ratios.values())).all()
+        ((name, ratios),) = script["sweep"]("cpu", 0)
+    assert (
+        name == "attention_forward_lanes"
+        and set(ratios) == {4, 32}
+        and np.isfinite(list(ratios.values())).all()
+    )

@@ -48,7 +48,7 @@ def test_a_missing_barrier(order):
 
 def test_a_missing_warp_barrier():
     with (
-        planted("attention.cuh", "= weight;\n    __syncwarp();", "= weight;"),
+        planted("attention.cuh", "footprint;\n      __syncwarp();", "footprint;"),
         pytest.raises(KernelFault, match="barrier"),
     ):
         attend(*attention_inputs())

@@ -16,64 +16,42 @@ from rtkernels.runtime.copying import copy_kernel
 from rtkernels.runtime.route import BUILT_IN
 
 
-def attention_form(dtype="float32", channels=32, points=(4,) * 4, reference=0, filter=BILINEAR):
+def attention(sink=None, dtype="float32", channels=32, points=(4,) * 4, reference=0, filter=BILINEAR):
     real = "float64" if dtype == "float64" else "float32"
-    return AttentionForm(channels, points, filter, dtype, real, real, real, reference, real)
+    form = AttentionForm(channels, points, filter, dtype, real, real, real, reference, real)
+    return attention_cuda.plan(form, 16, BUILT_IN, sink).kernel
 
 
-def attention(name="forward", encoder=True, **form):
-    scatters = name == "backward" and not encoder
-    return attention_cuda.gather_plan(
-        f"attention_{name}", attention_form(**form), 16, BUILT_IN, encoder, scatters
-    ).kernel
-
-
-def scatter(fixed_point=False, measures=False, **form):
-    return attention_cuda.scatter_plan(
-        attention_form(**form), 16, BUILT_IN, True, fixed_point, measures
-    ).kernel
-
-
-def roi_form(dtype="float32"):
-    return RoiForm(256, dtype, "float32", "float64" if dtype == "float64" else "float32", ROI_BILINEAR)
-
-
-def roi(name, dtype="float32", levels=1, planar_maps=False, planar_bins=False):
-    return roi_cuda.read_plan(name, roi_form(dtype), levels, 16, planar_maps, planar_bins, BUILT_IN).kernel
-
-
-def roi_backward(dtype="float32", levels=1, planar=False):
-    return roi_cuda.backward_plan(roi_form(dtype), levels, 16, planar, dtype, BUILT_IN).kernel
+def roi(name, sink="", dtype="float32", levels=1, planar_maps=False, planar_bins=False):
+    form = RoiForm(256, dtype, "float32", "float64" if dtype == "float64" else "float32", ROI_BILINEAR)
+    return roi_cuda.plan(name, form, levels, 16, planar_maps, planar_bins, BUILT_IN, sink).kernel
 
 
 USUAL = {
     "attention": attention,
     "attention bfloat16 fused": lambda: attention(dtype="bfloat16", reference=2),
-    "attention backward": lambda: attention("backward", encoder=False),
-    "attention backward float16 fused": lambda: attention("backward", dtype="float16", reference=4),
-    "attention scatter": scatter,
-    "attention fixed point": lambda: scatter(fixed_point=True),
+    "attention backward": lambda: attention(sampling.ATOMIC),
+    "attention backward float16 fused": lambda: attention(sampling.ATOMIC, "float16", reference=4),
+    "attention fixed point": lambda: attention(sampling.FIXED_POINT),
     "roi": lambda: roi("roi_forward"),
-    "roi pyramid bfloat16 nchw": lambda: roi("roi_forward", "bfloat16", 4, planar_bins=True),
-    "roi backward": lambda: roi_backward(levels=4),
+    "roi pyramid bfloat16 nchw": lambda: roi("roi_forward", "", "bfloat16", 4, planar_bins=True),
+    "roi backward": lambda: roi("roi_backward", sampling.ATOMIC, levels=4),
     "roi box backward": lambda: roi("roi_box_backward"),
 }
 # These have no branch on the architecture that the usual ones lack, so each is compiled for one.
 OTHERS = {
-    "attention measure": lambda: scatter(fixed_point=True, measures=True),
+    "attention measure": lambda: attention(sampling.MEASURE),
     "attention 71 channels": lambda: attention(channels=71),
-    "attention backward 71 channels": lambda: attention("backward", encoder=False, channels=71),
-    "attention scatter 71 channels": lambda: scatter(channels=71),
-    "attention rf-detr": lambda: attention(encoder=False, channels=16, points=(2,)),
-    "attention d-fine discrete": lambda: attention("backward", False, points=(3, 6, 3), filter=DISCRETE),
+    "attention backward 71 channels": lambda: attention(sampling.ATOMIC, channels=71),
+    "attention rf-detr": lambda: attention(channels=16, points=(2,)),
+    "attention d-fine discrete": lambda: attention(sampling.ATOMIC, points=(3, 6, 3), filter=DISCRETE),
     "attention float64": lambda: attention(dtype="float64", reference=2),
-    "attention backward float64": lambda: attention("backward", False, dtype="float64", reference=4),
-    "attention fixed point float64": lambda: scatter(fixed_point=True, dtype="float64", reference=4),
+    "attention backward float64": lambda: attention(sampling.FIXED_POINT, "float64", reference=4),
     "roi few boxes nchw": lambda: roi("roi_forward", planar_maps=True, planar_bins=True),
-    "roi lay out": lambda: roi_cuda.lay_out_kernel(roi_form(), 4, BUILT_IN),
-    "roi backward float64": lambda: roi_backward("float64"),
-    "roi backward float16 nchw": lambda: roi_backward("float16", planar=True),
-    "finish": lambda: attention_cuda.finish_kernel("float32", "bfloat16", 32),
+    "roi backward float64": lambda: roi("roi_backward", sampling.ATOMIC, "float64", planar_bins=True),
+    "roi measure": lambda: roi("roi_backward", sampling.MEASURE),
+    "roi fixed point": lambda: roi("roi_backward", sampling.FIXED_POINT, "float16"),
+    "finish": lambda: sampling.finish_kernel("float32"),
     "sum": lambda: sampling.sum_kernel("float64", "float16"),
     "transpose": lambda: roi_cuda.transpose_kernel("bfloat16", "float32"),
     "copy": lambda: copy_kernel("float16", "bfloat16", 4),
@@ -98,12 +76,5 @@ def test_compiles_to_registers_with_the_signature_that_we_read(name, architectur
     assert parameter_sizes(report.ptx) == sizes
     if name in ("attention", "attention bfloat16 fused", "roi", "roi pyramid bfloat16 nchw"):
         assert re.search(r"ld\.global\.nc\.v4\.[ubf]32", report.ptx), "no 16-byte loads"
-    if name in ("attention backward", "attention scatter"):
+    if name in ("attention backward", "roi backward"):
         assert bool(re.search(r"(atom|red)\.global\S*\.v4\.f32", report.ptx)) == (architecture >= 90)
-
-
-@pytest.mark.parametrize(("dtype", "channels"), [("float32", 32), ("float32", 71), ("float64", 71)])
-@pytest.mark.parametrize("points", [(55,) * 3, (16,) * 32])
-def test_the_scatter_fits_in_shared_memory_at_the_limits(dtype, channels, points):
-    kernel = scatter(fixed_point=True, dtype=dtype, channels=channels, points=points)
-    assert nvrtc.compile_for(kernel, 90).shared_bytes <= 48 << 10

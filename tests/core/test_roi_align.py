@@ -6,7 +6,7 @@ import torch
 from oracle import assert_close, assert_matches_reference, expected_from, pool, roi_inputs, with_gradients
 
 import rtkernels
-from rtkernels.runtime import route
+from rtkernels.runtime import emulator
 
 layouts = pytest.mark.parametrize("channels_last", [False, True])
 
@@ -187,7 +187,6 @@ def test_boxes_get_no_gradient_unless_asked(device):
 @layouts
 @pytest.mark.parametrize("ratio", [0, 1, 3])
 def test_feature_gradient_for_boxes_of_every_scale(device, channels_last, ratio):
-    """On a GPU each patch of pixels has to find the samples that reach it."""
     features, rois = roi_inputs(device, 48, 2, (21, 38), channels_last)
     rois[:, 3:5] = 10 ** (torch.rand(48, 2, device=device) * 5 - 3) * torch.randn(48, 2, device=device).sign()
     rois[::3, 1:5] = rois[::3, 1:5].round()  # samples on pixel centres and on the patches' edges
@@ -198,11 +197,16 @@ def test_feature_gradient_for_boxes_of_every_scale(device, channels_last, ratio)
 @pytest.mark.parametrize(
     ("images", "boxes", "size"), [(1, 1100, (3, 4)), (35, 1100, (2, 3)), (2, 70, (5, 6))]
 )
-@pytest.mark.parametrize("least_warps", [1, 4096])
-def test_feature_gradient_for_many_boxes_on_small_maps(device, images, boxes, size, least_warps):
+def test_feature_gradient_for_many_boxes_on_small_maps(device, images, boxes, size):
     features, rois = roi_inputs(device, boxes, 3, size, images=images)
-    with route.choose(variant=route.register(route.Variant(tuning={"roi_least_warps": least_warps}))):
-        assert_matches_reference(lambda x: pool(x, rois.to(x), 1, 1.0, 1), [features])
+    assert_matches_reference(lambda x: pool(x, rois.to(x), 1, 1.0, 1), [features])
+
+
+@pytest.mark.parametrize("architecture", [75, 120])
+def test_both_kinds_of_atomics(architecture):
+    features, rois = roi_inputs(channels_last=True)
+    with rtkernels.backend("emulator"), emulator.settings(architecture=architecture):
+        assert_matches_reference(lambda x: pool(x, rois), [features])
 
 
 @layouts

@@ -1,4 +1,4 @@
-"""Launches cuda_src/roi_*.cu."""
+"""Launches cuda_src/roi_forward.cu, roi_backward.cu and roi_box_backward.cu."""
 
 from __future__ import annotations
 
@@ -11,15 +11,12 @@ from rtkernels.ops.roi_align import rules
 from rtkernels.ops.roi_align.rules import Form, Pooling
 from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.tuning import launch_table
-from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
+from rtkernels.runtime.arrays import Array, Shape
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import Kernel, blocks_for
 from rtkernels.runtime.route import Variant
 from rtkernels.runtime.source import C_TYPES
 
-_WARP, _MOST_ROWS = 32, 65535  # threads, and blocks along a grid's y
-_PATCH_SIDE = 4
-_LATTICE_WORDS = 32  # room for a Lattice of roi_lattice.cuh, in any dtype
 _TRANSPOSE_TILE, _TRANSPOSE_THREADS = 32, (32, 8)
 
 
@@ -27,68 +24,42 @@ class Plan(NamedTuple):
     kernel: Kernel
     threads: int
     spans: int
+    least_blocks: int
 
 
-def _lattice_macros(form: Form, levels: int) -> dict[str, object]:
-    return {
+@lru_cache(maxsize=1024)
+def plan(
+    name: str,
+    form: Form,
+    levels: int,
+    alignment: int,
+    planar_maps: bool,
+    planar_bins: bool,
+    variant: Variant,
+    sink: str = "",
+) -> Plan:
+    table = launch_table(variant)
+    threads = table["roi_forward_threads" if name == "roi_forward" else "roi_backward_threads"]
+    # Atomics want a long run of one pixel's channels, whatever the layout of the bins.
+    lanes = 1 if planar_maps else table["roi_planar_lanes" if planar_bins and not sink else "roi_lanes"]
+    strip = sampling.strip_for(form.channels, form.dtype, alignment, lanes, 4 if sink else 8)
+    macros = {
+        "FEATURE_T": C_TYPES[form.dtype],
         "ROI_T": C_TYPES[form.roi_dtype],
         "REAL_T": C_TYPES[form.real],
+        "CHANNELS": form.channels,
         "LEVELS": levels,
+        "PLANAR_MAPS": planar_maps,
+        "PLANAR_BINS": planar_bins,
         "REACH": int(form.reach) if math.isfinite(form.reach) else -1,
         "MAX_UNBOUNDED_SAMPLES": rules.MAX_UNBOUNDED_SAMPLES,
-        "LATTICE_WORDS": _LATTICE_WORDS,
-    }
-
-
-def _plan(
-    name: str, form: Form, levels: int, variant: Variant, strip: sampling.Strip, shape: str, **others: object
-) -> Plan:
-    """`shape` names the kernel whose block shape this one has."""
-    table = launch_table(variant)
-    threads = table[f"{shape}_threads"]
-    macros = {
-        **_lattice_macros(form, levels),
-        "FEATURE_T": C_TYPES[form.dtype],
-        "CHANNELS": form.channels,
-        **sampling.block_macros(threads, table[f"{shape}_resident"], form.real),
+        "THREADS": threads,
         **strip.macros(),
         **form.filter.macros(),
-        **others,
+        **({"SINK": sink} if sink else {}),
     }
-    return Plan(
-        Kernel(f"{name}.cu", name, macros, variant), threads, blocks_for(form.channels, strip.channels)
-    )
-
-
-@lru_cache(maxsize=1024)
-def read_plan(
-    name: str, form: Form, levels: int, alignment: int, planar_maps: bool, planar_bins: bool, variant: Variant
-) -> Plan:
-    """For roi_forward and roi_box_backward."""
-    lanes = 1 if planar_maps else launch_table(variant)["roi_planar_lanes" if planar_bins else "roi_lanes"]
-    strip = sampling.strip_for(form.channels, form.dtype, alignment, lanes)
-    return _plan(
-        name, form, levels, variant, strip, "roi_forward", PLANAR_MAPS=planar_maps, PLANAR_BINS=planar_bins
-    )
-
-
-@lru_cache(maxsize=1024)
-def backward_plan(
-    form: Form, levels: int, alignment: int, planar_maps: bool, dtype: str, variant: Variant
-) -> Plan:
-    """A whole warp shares the channels, and each thread sums its own for 16 pixels."""
-    table = launch_table(variant)
-    most = max(1, table["roi_backward_channels"] * 4 // ITEMSIZE[form.real])
-    held = min(most, blocks_for(form.channels, _WARP))
-    width = max(1, min(held & -held, alignment // ITEMSIZE[form.dtype], form.channels & -form.channels, 4))
-    others = {"PLANAR_MAPS": planar_maps, "OUT_T": C_TYPES[dtype], "BINS_AT_ONCE": table["roi_backward_bins"]}
-    strip = sampling.Strip(width, _WARP, held // width)
-    return _plan("roi_backward", form, levels, variant, strip, "roi_backward", **others)
-
-
-@lru_cache(maxsize=256)
-def lay_out_kernel(form: Form, levels: int, variant: Variant) -> Kernel:
-    return Kernel("roi_lay_out.cu", "roi_lay_out", _lattice_macros(form, levels), variant)
+    spans = blocks_for(form.channels, strip.channels)
+    return Plan(Kernel(f"{name}.cu", name, macros, variant), threads, spans, table["roi_least_blocks"])
 
 
 @cache
@@ -106,12 +77,30 @@ def _transposed(host: Host, array: Array, shape: Shape, dtype: str, to_channels_
     return result
 
 
-def _sides(shapes: Sequence[Shape]) -> tuple[list[int], list[int]]:
-    return [shape[2] for shape in shapes], [shape[3] for shape in shapes]
-
-
-def _box_arguments(rois: Array, pooling: Pooling, shapes: Sequence[Shape]) -> tuple[Any, ...]:
-    return rois, *_sides(shapes), pooling.scales, shapes[0][0], *pooling[:2], *pooling[3:]
+def _launch(
+    host: Host,
+    chosen: Plan,
+    splits: bool,
+    rois: Array,
+    pooling: Pooling,
+    shapes: Sequence[Shape],
+    *arrays: Any,
+) -> None:
+    boxes = rois.shape[0]
+    grid = boxes, min(chosen.spans, blocks_for(chosen.least_blocks, boxes), 65535) if splits else 1
+    sides = tuple([shape[2] for shape in shapes]), tuple([shape[3] for shape in shapes])
+    chosen.kernel.launch(
+        host,
+        grid,
+        chosen.threads,
+        rois,
+        *sides,
+        pooling.scales,
+        shapes[0][0],
+        *pooling[:2],
+        *pooling[3:],
+        *arrays,
+    )
 
 
 def _read(
@@ -131,12 +120,8 @@ def _read(
     if not channels_last and not planar_maps:
         features = [_transposed(host, feature, feature.shape, form.dtype, True) for feature in features]
     alignment = sampling.alignment(*features, arrays[0])
-    kernel, threads, spans = read_plan(
-        name, form, len(features), alignment, planar_maps, not channels_last, host.variant
-    )
-    wanted = blocks_for(launch_table(host.variant)["roi_least_blocks"], rois.shape[0])
-    grid = rois.shape[0], min(spans, wanted, _MOST_ROWS) if name == "roi_forward" else 1
-    kernel.launch(host, grid, threads, *_box_arguments(rois, pooling, shapes), features, *arrays)
+    chosen = plan(name, form, len(features), alignment, planar_maps, not channels_last, host.variant)
+    _launch(host, chosen, name == "roi_forward", rois, pooling, shapes, features, *arrays)
 
 
 def forward(
@@ -151,22 +136,6 @@ def forward(
     _read(host, "roi_forward", form, features, rois, pooling, channels_last, out)
 
 
-def _laid_out(host: Host, form: Form, rois: Array, pooling: Pooling, shapes: Sequence[Shape]) -> list[Array]:
-    """The tables of roi_lay_out.cu."""
-    boxes = rois.shape[0]
-    tables = [
-        host.empty((boxes, _LATTICE_WORDS), "int64"),
-        host.empty((boxes,), "int32"),
-        host.empty((boxes, 4), "float32"),
-        host.empty((blocks_for(boxes, _WARP),), "uint32"),
-    ]
-    kernel = lay_out_kernel(form, len(shapes), host.variant)
-    kernel.launch(
-        host, blocks_for(boxes, _WARP), _WARP, *_box_arguments(rois, pooling, shapes), boxes, *tables
-    )
-    return tables
-
-
 def backward(
     host: Host,
     form: Form,
@@ -177,29 +146,30 @@ def backward(
     shapes: Sequence[Shape],
     channels_last: bool,
 ) -> list[Array]:
-    if planar:
-        grad_output = _transposed(host, grad_output, grad_output.shape, form.dtype, True)
-    layout = form, len(shapes), sampling.alignment(grad_output), not channels_last
-    kernel, threads, spans = backward_plan(*layout, form.dtype, host.variant)
-    images, boxes, warps = shapes[0][0], rois.shape[0], threads // _WARP
-    blocks = images * sum(
-        blocks_for(h, _PATCH_SIDE) * blocks_for(w, _PATCH_SIDE * warps) for *_, h, w in shapes
-    )
-    wanted = launch_table(host.variant)["roi_least_warps"] // max(1, blocks * warps * spans)
-    slices = max(1, min(wanted, boxes // _WARP, _MOST_ROWS))
-    sums = gradients = [host.empty(s, form.dtype, rules.strides_for(s, channels_last)) for s in shapes]
-    if slices > 1:
-        kernel = backward_plan(*layout, form.real, host.variant).kernel
-        sums = [host.empty((slices, gradient.size), form.real) for gradient in gradients]
-    tables = _laid_out(host, form, rois, pooling, shapes)
-    grid = blocks * spans, slices
-    kernel.launch(
-        host, grid, threads, *_sides(shapes), images, *pooling[:2], boxes, *tables, grad_output, sums
-    )
-    if slices > 1:
-        for parts, gradient in zip(sums, gradients, strict=True):
-            sampling.sum_middle_axis(host, parts, slices, gradient.size, gradient)
-    return gradients
+    def launch(sink: str, *targets: Any) -> None:
+        chosen = plan(
+            "roi_backward",
+            form,
+            len(shapes),
+            sampling.alignment(grad_output),
+            False,
+            planar,
+            host.variant,
+            sink,
+        )
+        _launch(host, chosen, True, rois, pooling, shapes, grad_output, *targets)
+
+    most_terms = rois.shape[0] * pooling.height * pooling.width * form.filter.taps**2
+    sums = sampling.accumulate(host, [(b, h, w, c) for b, c, h, w in shapes], form.real, most_terms, launch)
+    if channels_last:
+        dense = [host.dense(total, form.dtype) for total in sums]
+        return [
+            total.view(shape, rules.strides_for(shape, True))
+            for total, shape in zip(dense, shapes, strict=True)
+        ]
+    return [
+        _transposed(host, total, shape, form.dtype, False) for total, shape in zip(sums, shapes, strict=True)
+    ]
 
 
 def box_backward(

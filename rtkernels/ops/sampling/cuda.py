@@ -1,14 +1,17 @@
-"""What the samplers' launch code shares, such as the host's half of cuda_src/strip.cuh."""
+"""Launch-side halves of cuda_src/strip.cuh and gradient_sink.cuh."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rtkernels.runtime.arrays import ITEMSIZE, Array
+from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import Kernel, blocks_for
 from rtkernels.runtime.source import C_TYPES
+
+ATOMIC, MEASURE, FIXED_POINT = "SINK_ATOMIC", "SINK_MEASURE", "SINK_FIXED_POINT"
 
 _THREADS = 256
 _MOST_CHANNELS_PER_THREAD = 8
@@ -47,10 +50,9 @@ def strip_for(channels: int, dtype: str, aligned_bytes: int, most_lanes: int, mo
     return Strip(width, lanes, min(blocks_for(vectors, lanes), max(1, _MOST_CHANNELS_PER_THREAD // width)))
 
 
-def block_macros(threads: int, resident_threads: int, real: str) -> dict[str, object]:
-    """Asking for `resident_threads` on a multiprocessor caps the registers. float64 needs all it can get."""
-    blocks = 1 if real == "float64" else max(1, resident_threads // threads)
-    return {"THREADS": threads, "RESIDENT_BLOCKS": blocks}
+@cache
+def finish_kernel(real: str) -> Kernel:
+    return Kernel("fixed_point_finish.cu", "fixed_point_finish", {"REAL_T": C_TYPES[real]})
 
 
 @cache
@@ -62,3 +64,32 @@ def sum_middle_axis(host: Host, parts: Array, count: int, inner: int, out: Array
     """out[i, k] = the sum over j of parts[i, j, k], in order."""
     kernel = sum_kernel(parts.dtype, out.dtype)
     kernel.launch(host, blocks_for(out.size, _THREADS), _THREADS, parts, out, count, inner, out.size)
+
+
+def accumulate(
+    host: Host,
+    shapes: list[Shape],
+    real: str,
+    most_terms: int,
+    launch: Callable[[str, Any, Any, Any, int], None],
+) -> list[Array]:
+    """Gradients, with channels last, that `launch(sink, sums, scales, fixed, headroom)` scatters.
+
+    `most_terms` bounds how many terms one element receives.
+    """
+    sums = [host.zeros(shape, real) for shape in shapes]
+    nothing = [None] * len(shapes)
+    if not host.deterministic:
+        launch(ATOMIC, sums, nothing, nothing, 0)
+        return sums
+    limbs, headroom = ITEMSIZE[real] // 4, most_terms.bit_length()
+    scales = [host.zeros(shape[:-1], "int32") for shape in shapes]
+    fixed = [host.zeros((*shape, limbs), "int64") for shape in shapes]
+    launch(MEASURE, sums, scales, fixed, headroom)
+    launch(FIXED_POINT, sums, scales, fixed, headroom)
+    for total, scale, integers in zip(sums, scales, fixed, strict=True):
+        blocks = blocks_for(total.size, _THREADS)
+        finish_kernel(real).launch(
+            host, blocks, _THREADS, total, scale, integers, headroom, total.shape[-1], total.size
+        )
+    return sums
