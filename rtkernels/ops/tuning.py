@@ -1,6 +1,6 @@
 """Every CUDA launch parameter, in one table. `scripts/gpu_sweep.py` times the candidates on a card.
 
-No value here has been measured on a GPU: they follow from NVRTC's register counts.
+No value here has been tuned on a GPU: they follow from NVRTC's register counts.
 """
 
 from __future__ import annotations
