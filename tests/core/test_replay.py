@@ -1,5 +1,6 @@
 """A call that repeats an earlier one's layout skips the planning, and must not inherit anything else."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -105,6 +106,15 @@ def test_threads_share_a_replay(device):
     with ThreadPoolExecutor(4) as workers:
         found = list(workers.map(lambda inputs: attend(*inputs), cases * 25))
     assert_close(found, expected * 25)
+
+
+@pytest.mark.parametrize(("function", "make"), CALLS.values(), ids=CALLS)
+def test_a_replay_keeps_no_memory_alive(device, function, make):
+    for _ in range(3):
+        inputs = make(device)
+        storages = [weakref.ref(x.untyped_storage()) for x in (*inputs, *with_gradients(function, inputs))]
+        del inputs
+        assert not any(storage() is not None for storage in storages)
 
 
 def test_only_so_many_are_kept(monkeypatch):
