@@ -115,14 +115,15 @@ class _Work:
             arguments = kernels.Sampling(*self.common, packed, pixels, first, tile, *gradients)
             kernel.run(host, planes * -(-queries // tile), workers, arguments)
 
-    def value_gradient(self) -> Array:
+    def value_gradient(self, in_place: bool) -> Array:
         form, host = self.call.form, self.host
         workers = max(self.workers, workers_for(4 * self.call.value.size, host.threads))
         by_level, band = split_planes(self.planes, len(form.points), self.channels, workers)
         if self.group > 1:
             band = self.channels
         parts, strips = _parts(self.sizes, form.points, by_level), self.planes * self.channels // band
-        staged, per_worker = self.pixels * band < _MOST_PACKED, not by_level and workers < strips
+        staged = not in_place and self.pixels * band < _MOST_PACKED
+        per_worker = not by_level and workers < strips
         if staged:
             gradient = host.empty(self.call.value.shape, form.value_dtype)
             sums = host.empty(
@@ -131,6 +132,8 @@ class _Work:
             )
         else:
             sums = gradient = host.empty(self.call.value.shape, form.real)
+            tile = -(-sums.size // workers)
+            kernels.clear(form.real).run(host, -(-sums.size // tile), workers, kernels.Clearing(sums, sums.size, tile))
         layout = gradient, self.pixels, parts, parts.shape[0]
         arguments = kernels.Scattering(*self.common, *layout, sums, per_worker)
         # Whole cache lines only: parts of one would be slow, and might not be aligned.
@@ -176,5 +179,9 @@ def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) 
                 host, 1, 1, kernels.HeadShares(per_head, total, math.prod(total.shape[:2]), work.heads)
             )
     if needs[0]:
-        gradients[0] = _Work(host, call, grad_output, _SCATTER_LANES).value_gradient()
+        # A small gradient that is touched sparsely is not worth summing in scratch and copying.
+        value = call.value
+        in_place = not work.packs and value.dtype == call.form.real and value.size * value.itemsize <= _CACHED_BYTES
+        work = work if in_place else _Work(host, call, grad_output, _SCATTER_LANES)
+        gradients[0] = work.value_gradient(in_place)
     return gradients

@@ -9,7 +9,7 @@ for any number of threads.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from rtkernels.runtime.cpu.simd import Value, Variable, constant, fma, loop, sel
 
 _PREFETCH_QUERIES = 8
 _PREFETCH_PIXELS = 16
+_RUN_TAPS = 64  # of each sample, over a run of queries
 
 
 def sample_lanes(count: int) -> int:
@@ -75,6 +76,12 @@ class Packing(NamedTuple):
     tile: int  # pixels in a task
 
 
+class Clearing(NamedTuple):
+    memory: Address
+    count: int
+    tile: int  # elements in a task
+
+
 class HeadShares(NamedTuple):
     shares: Address  # [queries, heads, width]
     total: Address
@@ -89,6 +96,8 @@ class _Samples:
         self.form, self.args, self.group, self.per_head = form, args, group, sum(form.points)
         self.count = group * self.per_head
         self.lanes = sample_lanes(self.count)
+        # With few samples a head, a query's reads would spend their time waiting for its positions.
+        self.run_length = max(1, _RUN_TAPS // form.filter.taps**2) if group > 1 else 1
         table = Pointer(args.levels, "int32")
         self.width, self.height, self.start = ((table + i * self.lanes).load(self.lanes) for i in range(3))
         self.sizes = self.width.to(form.real), self.height.to(form.real)
@@ -112,10 +121,24 @@ class _Samples:
         heads = constant([lane // self.per_head for lane in range(self.lanes)], "int32", self.lanes)
         return [select(pixel < 0, -1, pixel * spacing + heads) for pixel in pixels]
 
-    def each_head(self) -> Iterator[tuple[Any, Any, Any]]:
-        """Its first channel, and its range of samples."""
-        for head in loop(0, self.group) if self.group > 1 else [0]:
-            yield head * self.form.channels, head * self.per_head, (head + 1) * self.per_head
+    def taps(self, width: int, pixels: Pixels) -> Taps:
+        return Taps(self.form.filter.taps**2, self.run_length * self.lanes, width, self.form.real, pixels.entry)
+
+    def runs(self, first: Any, end: Value) -> Iterator[Callable[[], Iterable[tuple[Value, Any]]]]:
+        """Splits the turns into runs. Calling a run walks its turns, each with its first slot in `taps`."""
+        for start in loop(first, end, self.run_length):
+
+            def run(start: Value = start) -> Iterable[tuple[Value, Any]]:
+                if self.run_length == 1:
+                    return [(start, 0)]
+                turns = loop(start, simd.minimum(start + self.run_length, end))
+                return ((turn, (turn - start) * self.lanes) for turn in turns)
+
+            yield run
+
+    def each_head(self, slot: Any) -> Iterator[tuple[int, Any]]:
+        """Its first channel, and its first sample's slot."""
+        return ((head * self.form.channels, slot + head * self.per_head) for head in range(self.group))
 
     def _query_at(self, turn: Value) -> Value:
         query = Variable(turn)
@@ -131,12 +154,18 @@ class _Samples:
         (array + self._later_row * width).prefetch(min(used or width * self.group, 128))
         return array + self.row * width
 
-    def locate(self, image: Value, head: Value, turn: Value) -> Footprint:
-        """Moves to a query. Also sets `row`, `weights`, `offsets` and `per_offset`."""
-        form, count, args = self.form, self.count, self.args
+    def move_to(self, image: Value, head: Value, turn: Value) -> Value:
+        """Sets `row`, and gives the query's index among those of all images."""
+        args = self.args
         turns = turn, simd.minimum(turn + _PREFETCH_QUERIES, args.queries - 1)
         query, later = (image * args.queries + self._query_at(turn) for turn in turns)
         self.row, self._later_row = query * args.heads + head, later * args.heads + head
+        return query
+
+    def locate(self, image: Value, head: Value, turn: Value) -> Footprint:
+        """Moves to a query. Also sets `weights`, `offsets` and `per_offset`."""
+        form, count, args = self.form, self.count, self.args
+        query = self.move_to(image, head, turn)
         weights = self.own_row(args.weights, form.weight_dtype, self.per_head)
         pairs = self.own_row(args.locations, form.location_dtype, 2 * self.per_head).load(2 * count)
         self.offsets = [self._lanes_from(pairs, list(range(axis, 2 * count, 2))) for axis in (0, 1)]
@@ -202,17 +231,19 @@ def sample(form: Form, packed: bool, group: int) -> Body:
     def body(task: Value, _: Value, args: Any) -> None:
         source, image, head, first, end = _tile(task, args, form, packed, group)
         samples = _Samples(form, args, group)
-        taps = Taps(form.filter.taps**2, samples.lanes, form.channels, form.real, source.entry)
-        for turn in loop(first, end):
-            footprint = samples.locate(image, head, turn)
-            taps.put(
-                0, source.entries(samples.pixels(footprint, args.heads)), footprint.weights(samples.weights)
-            )
-            if not packed:
+        taps = samples.taps(form.channels, source)
+        for run in samples.runs(first, end):
+            for turn, slot in run():
+                footprint = samples.locate(image, head, turn)
+                entries = source.entries(samples.pixels(footprint, args.heads))
+                taps.put(slot, entries, footprint.weights(samples.weights))
+            if not packed and group == 1:
                 taps.prefetch(source, samples.count)
-            out = samples.channels()
-            for channel, start, stop in samples.each_head():
-                taps.gather(source, start, stop, out + channel)
+            for turn, slot in run():
+                samples.move_to(image, head, turn)
+                out = samples.channels()
+                for channel, start in samples.each_head(slot):
+                    taps.gather(source, start, start + samples.per_head, out + channel)
 
     return body
 
@@ -232,6 +263,25 @@ def _store_reference_gradient(samples: _Samples, by_position: list[Value], out: 
     out[samples.row * (len(sums) // samples.group)] = simd.vector_of(sums)
 
 
+def _store_gradients(samples: _Samples, footprint: Footprint, dots: list[Value]) -> None:
+    form, args, count = samples.form, samples.args, samples.count
+    by_weight, *slopes = footprint.interpolate(dots)
+    by_position = [slope * samples.weights for slope in slopes]
+    x, y = map(_chain, by_position, samples.per_offset)
+    pairs = simd.shuffle(x, y, [i // 2 + i % 2 * samples.lanes for i in range(2 * count)])
+    if form.filter.taps == 1:
+        pairs = constant(0, form.real, 2 * count)
+    if form.reference_size:
+        by_weight = samples.weights * (by_weight - samples.over_each_head(by_weight * samples.weights))
+        with when(args.grad_reference != 0):
+            _store_reference_gradient(samples, by_position, Pointer(args.grad_reference, form.real))
+    for address, dtype, vector in (
+        (args.grad_locations, form.location_dtype, pairs),
+        (args.grad_weights, form.weight_dtype, by_weight[:count]),
+    ):
+        samples.own_row(address, dtype, vector.lanes // samples.group).store(vector)
+
+
 @cpu_kernel(Sampling)
 def differentiate(form: Form, packed: bool, group: int) -> Body:
     """Gradients of everything but the values."""
@@ -239,34 +289,21 @@ def differentiate(form: Form, packed: bool, group: int) -> Body:
     def body(task: Value, _: Value, args: Any) -> None:
         source, image, head, first, end = _tile(task, args, form, packed, group)
         samples = _Samples(form, args, group)
-        count, lanes = samples.count, samples.lanes
-        taps = Taps(form.filter.taps**2, lanes, form.channels, form.real, source.entry)
-        for turn in loop(first, end):
-            footprint = samples.locate(image, head, turn)
-            taps.put(0, source.entries(samples.pixels(footprint, args.heads)))
-            if not packed:
+        taps, lanes = samples.taps(form.channels, source), samples.lanes
+        at_once, per_row = min(lanes, rows.vector_lanes(form.real)), samples.per_head if group > 1 else None
+        for run in samples.runs(first, end):
+            for turn, slot in run():
+                footprint = samples.locate(image, head, turn)
+                taps.put(slot, source.entries(samples.pixels(footprint, args.heads)))
+            if not packed and group == 1:
                 taps.prefetch(source, samples.count)
-            at_once = min(lanes, rows.vector_lanes(form.real))
-            taps.project(
-                source, 0, lanes, at_once, samples.channels(), samples.per_head if group > 1 else None
-            )
-            by_weight, *slopes = footprint.interpolate(taps.dots(0, lanes))
-            by_position = [slope * samples.weights for slope in slopes]
-            x, y = map(_chain, by_position, samples.per_offset)
-            pairs = simd.shuffle(x, y, [i // 2 + i % 2 * lanes for i in range(2 * count)])
-            if form.filter.taps == 1:
-                pairs = constant(0, form.real, 2 * count)
-            if form.reference_size:
-                by_weight = samples.weights * (
-                    by_weight - samples.over_each_head(by_weight * samples.weights)
-                )
-                with when(args.grad_reference != 0):
-                    _store_reference_gradient(samples, by_position, Pointer(args.grad_reference, form.real))
-            for address, dtype, vector in (
-                (args.grad_locations, form.location_dtype, pairs),
-                (args.grad_weights, form.weight_dtype, by_weight[:count]),
-            ):
-                samples.own_row(address, dtype, vector.lanes // group).store(vector)
+            for turn, slot in run():
+                samples.move_to(image, head, turn)
+                taps.project(source, slot, lanes, at_once, samples.channels(), per_row)
+            for turn, slot in run():
+                if samples.run_length > 1:  # quicker than keeping every footprint
+                    footprint = samples.locate(image, head, turn)
+                _store_gradients(samples, footprint, taps.dots(slot, lanes))
 
     return body
 
@@ -275,7 +312,7 @@ def differentiate(form: Form, packed: bool, group: int) -> Body:
 def scatter(form: Form, band: int, staged: bool, group: int, past_cache: bool) -> Body:
     """The value gradient. A task owns `band` channels of some levels of a head, or all of a group's.
 
-    If `staged` it sums them in scratch and then writes them out; else it sums them where they belong.
+    If `staged` it sums them in scratch and then writes them out; else it adds to a cleared gradient.
     """
 
     def body(task: Value, worker: Value, args: Any) -> None:
@@ -302,18 +339,19 @@ def scatter(form: Form, band: int, staged: bool, group: int, past_cache: bool) -
             target: Pixels = PackedPixels(spare + width, band)
         else:
             target = in_place(out, band if group > 1 else pixel_stride, band)
-            for pixel in loop(0, pixels):
-                rows.clear_row(out + pixel * pixel_stride, width)
 
         samples = _Samples(form, args, group)
-        taps = Taps(form.filter.taps**2, samples.lanes, band, form.real, target.entry)
-        for turn in loop(0, args.queries):
-            footprint = samples.locate(image, head, turn)
-            indices = samples.pixels(footprint, group if staged else args.heads, first_pixel)
-            taps.put(0, target.entries(indices), footprint.weights(samples.weights))
-            gradient = samples.channels(channel, width)
-            for offset, start, _ in samples.each_head():
-                taps.scatter(target, start + first_sample, start + end_sample, gradient + offset)
+        taps = samples.taps(band, target)
+        for run in samples.runs(0, args.queries):
+            for turn, slot in run():
+                footprint = samples.locate(image, head, turn)
+                indices = samples.pixels(footprint, group if staged else args.heads, first_pixel)
+                taps.put(slot, target.entries(indices), footprint.weights(samples.weights))
+            for turn, slot in run():
+                samples.move_to(image, head, turn)
+                gradient = samples.channels(channel, width)
+                for offset, start in samples.each_head(slot):
+                    taps.scatter(target, start + first_sample, start + end_sample, gradient + offset)
 
         if staged:
             for pixel in loop(0, pixels):
@@ -323,6 +361,17 @@ def scatter(form: Form, band: int, staged: bool, group: int, past_cache: bool) -
                 rows.copy_row(out + pixel * pixel_stride, row, width, form.real, past_cache)
             if past_cache:
                 fence()
+
+    return body
+
+
+@cpu_kernel(Clearing)
+def clear(real: str) -> Body:
+    """In long runs, which the processor writes without reading them, and whose pages one worker faults in."""
+
+    def body(task: Value, _: Value, args: Any) -> None:
+        first = task * args.tile
+        (Pointer(args.memory, real) + first).clear(simd.minimum(args.tile, args.count - first))
 
     return body
 

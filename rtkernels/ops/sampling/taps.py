@@ -155,29 +155,29 @@ class Taps:
                             pixel[offset] = fma(vector, weight, (pixel + offset).load(lanes))
 
     def project(
-        self, source: Pixels, start: Any, stop: Any, group: int, gradient: Pointer, per_row: int | None = None
+        self, source: Pixels, start: Any, count: int, group: int, gradient: Pointer, per_row: int | None = None
     ) -> None:
         """Each tap's pixel . gradient, for `dots`. Works on whole groups of samples, a power of two.
 
         With `per_row`, `gradient` has a row for every so many samples.
         """
         for tap in loop(0, self.taps):
-            for sample in loop(start, stop, group):
-                self._dots[sample + tap * self.capacity] = constant(0, self.real, group)
+            for sample in loop(0, count, group):
+                self._dots[start + sample + tap * self.capacity] = constant(0, self.real, group)
 
         def load(row: Pointer, run: list[rows.Piece]) -> list[Value]:
             return [(row + offset).load(lanes).to(self.real) for offset, lanes in run]
 
         for first, run in rows.blocks(self.width, self.real):
             vectors = [load(gradient + first, run)] * group
-            for sample in loop(start, stop, group):
+            for sample in loop(0, count, group):
                 for tap in loop(0, self.taps):
                     if per_row:
                         vectors = [
                             load(gradient + first + (sample + i) // per_row * self.width, run)
                             for i in range(group)
                         ]
-                    slot = sample + tap * self.capacity
+                    slot = start + sample + tap * self.capacity
                     sums = rows.sum_each(
                         [_product(self._read(source, slot + i, first, run), vectors[i]) for i in range(group)]
                     )
