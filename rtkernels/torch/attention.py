@@ -5,7 +5,7 @@ Level sizes come as the tensor `spatial_shapes` or, if that is None, flat in `le
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.host import Host
 from rtkernels.torch import replay
 from rtkernels.torch.bridge import describe, hidden_from_dynamo, register
-from rtkernels.torch.shortcut import bare_apply, needs_autograd, needs_no_dispatch
+from rtkernels.torch.shortcut import bare_apply, needs_autograd, untracked_layout
 
 _LEVELS = "Tensor value, Tensor? spatial_shapes, SymInt[] level_sizes"
 _PLAIN = (
@@ -165,30 +165,32 @@ def _register(name: str, schema: str, prepare: Any, fake: Any, differentiable: S
 
     class DeformableAttention(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, settings: tuple[Any, ...], *tensors: Tensor) -> Tensor:
+        def forward(ctx: Any, layout: Hashable, settings: tuple[Any, ...], *tensors: Tensor) -> Tensor:
             ctx.save_for_backward(*tensors)
             ctx.settings = settings
-            return replay.run(_forward, "auto", tensors, *settings)[0]
+            return replay.run(_forward, "auto", tensors, *settings, layout=layout)[0]
 
         @staticmethod
         def backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
-            tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[1 : len(positions)]
-            if needs_no_dispatch(grad_output, *tensors):
-                found = replay.run(_backward, "auto", (*tensors, grad_output), needs, *ctx.settings)
+            tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[2 : len(positions) + 1]
+            if layout := untracked_layout(*tensors, grad_output):
+                found = replay.run(
+                    _backward, "auto", (*tensors, grad_output), needs, *ctx.settings, layout=layout
+                )
             else:
                 sizes, points, method = ctx.settings
                 inputs = [None, None, list(sizes) if isinstance(sizes, tuple) else [], None, None]
                 inputs += [None] if method is None else [list(points), method]
                 found = dispatched([*inputs, "auto"], tensors, needs, grad_output)
-            return None, *found, *[None] * (len(tensors) - len(found))
+            return None, None, *found, *[None] * (len(tensors) - len(found))
 
     apply = bare_apply(DeformableAttention)
 
-    def directly(*inputs: Any) -> Tensor:
+    def directly(layout: Hashable, *inputs: Any) -> Tensor:
         tensors, settings = prepare(*inputs)
         if needs_autograd(*tensors):
-            return apply(settings, *tensors)
-        return replay.run(_forward, "auto", tensors, *settings)[0]
+            return apply(layout, settings, *tensors)
+        return replay.run(_forward, "auto", tensors, *settings, layout=layout)[0]
 
     operator = register(f"{name}({schema}) -> Tensor", forward, fake, backward, setup_context)
     return operator, hidden_from_dynamo(directly)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from rtkernels.ops.boxes.rules import check_mode, make_threshold
 from rtkernels.ops.roi_align.rules import make_pooling
 from rtkernels.runtime.route import current
 from rtkernels.torch import attention, boxes, boxes_reference, reference, roi_align
-from rtkernels.torch.shortcut import needs_no_dispatch, needs_only_autograd
+from rtkernels.torch.shortcut import plain_layout, untracked_layout
 
 
 def uses_reference(names: Sequence[str], tensors: Sequence[Any]) -> bool:
@@ -53,16 +53,16 @@ def _levels(shapes: Any) -> tuple[Tensor | None, list[Any]]:
         raise TypeError(f"spatial_shapes is {shapes!r}; expected integers") from None
 
 
-def _needs_only_autograd(shapes: Tensor | None, *tensors: Tensor) -> bool:
-    return needs_only_autograd(*tensors) if shapes is None else needs_only_autograd(shapes, *tensors)
+def _layout(shapes: Tensor | None, *tensors: Tensor) -> Hashable | None:
+    return plain_layout(*tensors) if shapes is None else plain_layout(*tensors, shapes)
 
 
 def ms_deform_attn(
     value: Tensor, shapes: Any, locations: Tensor, weights: Tensor, points: Sequence[int], method: str
 ) -> Tensor:
     arguments = value, *_levels(shapes), locations, weights, flatten_points(points), method
-    if type(method) is str and _needs_only_autograd(arguments[1], value, locations, weights):
-        return attention.plain_directly(*arguments)
+    if type(method) is str and (layout := _layout(arguments[1], value, locations, weights)):
+        return attention.plain_directly(layout, *arguments)
     if uses_reference(("value", "sampling_locations", "attention_weights"), (value, locations, weights)):
         attention.fake_plain(*arguments)
         return reference.ms_deform_attn(*arguments)
@@ -73,8 +73,8 @@ def ms_deform_attn_fused(
     value: Tensor, shapes: Any, points: Tensor, offsets: Tensor, logits: Tensor
 ) -> Tensor:
     arguments = value, *_levels(shapes), points, offsets, logits
-    if _needs_only_autograd(arguments[1], value, points, offsets, logits):
-        return attention.fused_directly(*arguments)
+    if layout := _layout(arguments[1], value, points, offsets, logits):
+        return attention.fused_directly(layout, *arguments)
     names = "value", "reference_points", "sampling_offsets", "attention_logits"
     if uses_reference(names, (value, points, offsets, logits)):
         attention.fake_fused(*arguments)
@@ -86,13 +86,13 @@ def roi_align_rotated(
     features: list[Tensor], rois: Tensor, settings: tuple[Any, ...], box_grad: bool
 ) -> Tensor:
     pooling = make_pooling(*settings)
-    if needs_only_autograd(rois, *features):
-        return roi_align.pool_directly(features, rois, pooling, bool(box_grad))
+    if layout := plain_layout(*features, rois):
+        return roi_align.pool_directly(layout, features, rois, pooling, bool(box_grad))
     by_reference = uses_reference(["input"] * len(features) + ["rois"], [*features, rois])
     rois = rois if box_grad else rois.detach()
     if by_reference:
-        layout = roi_align.fake_forward(features, rois, *pooling)
-        return layout.copy_(reference.roi_align_rotated(features, rois, pooling))
+        out = roi_align.fake_forward(features, rois, *pooling)
+        return out.copy_(reference.roi_align_rotated(features, rois, pooling))
     return roi_align.pool(
         features, rois, *pooling[:2], list(pooling.scales), *pooling[3:], bool(box_grad), current.route
     )
@@ -100,7 +100,7 @@ def roi_align_rotated(
 
 def box_iou_rotated(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool) -> Tensor:
     check_mode(mode)
-    if needs_no_dispatch(bboxes1, bboxes2):
+    if untracked_layout(bboxes1, bboxes2):
         return boxes.iou_directly(bboxes1, bboxes2, mode, aligned, clockwise, "auto")
     by_reference = uses_reference(("bboxes1", "bboxes2"), (bboxes1, bboxes2))
     if not aligned:
@@ -116,7 +116,7 @@ def nms_rotated(
 ) -> tuple[Tensor, Tensor]:
     tensors = (dets, scores) if labels is None else (dets, scores, labels)
     arguments = dets, scores, make_threshold(iou_threshold), labels, clockwise
-    if needs_no_dispatch(*tensors):
+    if untracked_layout(*tensors):
         keep = boxes.nms_directly(*arguments, "auto")
     elif uses_reference(("dets", "scores", "labels")[: len(tensors)], tensors):
         boxes.check_nms(*arguments)

@@ -27,6 +27,7 @@ _MOST_CONSTANT_BYTES = 16 << 10  # of a table that a replay keeps alive
 _seen: set[Hashable] = set()
 _replays: dict[Hashable, Replay | None] = {}
 _address = Tensor.data_ptr
+_misalignment = (15).__and__  # kernels are specialised on alignment, up to 16 bytes
 _threads, _deterministic = torch.get_num_threads, torch._C._get_deterministic_algorithms
 
 
@@ -151,11 +152,15 @@ def _run_afresh(
 
 
 @hidden_from_dynamo
-def run(function: Pass, route: str, tensors: Sequence[Tensor], *settings: Hashable) -> list[Any]:
-    """The pass's results as tensors. Equal settings must mean the same: 2 and 2.0 share a replay."""
+def run(
+    function: Pass, route: str, tensors: Sequence[Tensor], *settings: Hashable, layout: Hashable | None = None
+) -> list[Any]:
+    """The pass's results as tensors. Equal settings must mean the same: 2 and 2.0 share a replay.
+
+    `layout` is the tensors' `shortcut.plain_layout`, if the caller has it.
+    """
     addresses = [*map(_address, tensors)]
-    # Kernels are specialised on alignment, up to 16 bytes.
-    layouts = [(x.shape, x.stride(), x.dtype, x.device, at & 15) for x, at in zip(tensors, addresses)]  # noqa: B905
-    key = (function, route, settings, _threads(), _deterministic(), *layouts)
+    layout = layout or tuple([(x.shape, x.stride(), x.dtype, x.device) for x in tensors])
+    key = (function, route, settings, _threads(), _deterministic(), layout, *map(_misalignment, addresses))
     replay = _replays.get(key)
     return replay(tensors, addresses) if replay else _run_afresh(key, function, route, tensors, settings)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.host import Host
 from rtkernels.torch import replay
 from rtkernels.torch.bridge import describe, hidden_from_dynamo, register
-from rtkernels.torch.shortcut import bare_apply, needs_autograd, needs_no_dispatch
+from rtkernels.torch.shortcut import bare_apply, needs_autograd, untracked_layout
 
 _POOLING = (
     "int height, int width, float[] spatial_scales, int sampling_ratio, "
@@ -119,9 +119,9 @@ class RoIAlignRotated(torch.autograd.Function):
     """What `pool` does, for eager calls without the dispatcher."""
 
     @staticmethod
-    def forward(ctx: Any, pooling: Pooling, rois: Tensor, *features: Tensor) -> Tensor:
-        output = replay.run(_forward_pass, "auto", (*features, rois), pooling)[0]
-        ctx.save_for_backward(rois, *(features if ctx.needs_input_grad[1] else ()))
+    def forward(ctx: Any, layout: Hashable, pooling: Pooling, rois: Tensor, *features: Tensor) -> Tensor:
+        output = replay.run(_forward_pass, "auto", (*features, rois), pooling, layout=layout)[0]
+        ctx.save_for_backward(rois, *(features if ctx.needs_input_grad[2] else ()))
         shapes = tuple([tuple(feature.shape) for feature in features])
         ctx.settings = pooling, shapes, is_channels_last(shapes[0], features[0].stride())
         return output
@@ -129,17 +129,20 @@ class RoIAlignRotated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
         (rois, *features), (pooling, shapes, channels_last) = ctx.saved_tensors, ctx.settings
-        direct = needs_no_dispatch(grad_output, rois, *features)
+        layout = untracked_layout(grad_output, rois, *features)
         settings = *pooling[:2], list(pooling.scales), *pooling[3:], "auto"
-        if not any(ctx.needs_input_grad[2:]):
+        if not any(ctx.needs_input_grad[3:]):
             grad_features = [None] * len(shapes)
-        elif direct:
-            grad_features = replay.run(_backward_pass, "auto", (grad_output, rois), *ctx.settings)
+        elif layout:
+            grad_features = replay.run(
+                _backward_pass, "auto", (grad_output, rois), *ctx.settings, layout=layout
+            )
         else:
             sizes = [size for shape in shapes for size in shape]
             grad_features = _backward_operator(grad_output, rois, sizes, channels_last, *settings)
-        box_gradient = _box_gradient if direct else _box_backward_operator
+        box_gradient = _box_gradient if layout else _box_backward_operator
         return (
+            None,
             None,
             box_gradient(grad_output, features, rois, *settings) if features else None,
             *grad_features,
@@ -150,9 +153,11 @@ _apply = bare_apply(RoIAlignRotated)
 
 
 @hidden_from_dynamo
-def pool_directly(features: list[Tensor], rois: Tensor, pooling: Pooling, box_grad: bool) -> Tensor:
+def pool_directly(
+    layout: Hashable, features: list[Tensor], rois: Tensor, pooling: Pooling, box_grad: bool
+) -> Tensor:
     if rois.requires_grad and not box_grad:
         rois = rois.detach()
     if needs_autograd(rois, *features):
-        return _apply(pooling, rois, *features)
-    return replay.run(_forward_pass, "auto", (*features, rois), pooling)[0]
+        return _apply(layout, pooling, rois, *features)
+    return replay.run(_forward_pass, "auto", (*features, rois), pooling, layout=layout)[0]

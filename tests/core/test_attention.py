@@ -182,8 +182,12 @@ def test_gradcheck(device):
     ("heads", "levels", "points"), [(8, 1, 1), (4, 1, 2), (6, 2, 1), (2, 2, 2), (3, 1, 2)]
 )
 @pytest.mark.parametrize("reference", [0, 2, 4])
-def test_heads_with_few_samples_share_a_vector(heads, levels, points, reference):
-    sizes = {"heads": heads, "channels": 12, "points": points, "levels": LEVELS[:levels]}
+@pytest.mark.parametrize("staged", [False, True])
+def test_heads_with_few_samples_share_a_vector(monkeypatch, heads, levels, points, reference, staged):
+    if staged:
+        monkeypatch.setattr("rtkernels.ops.attention.cpu._CACHED_BYTES", 0)
+    # Two whole runs of queries, and part of a third.
+    sizes = {"heads": heads, "channels": 12, "points": points, "levels": LEVELS[:levels], "queries": 37}
     inputs = fused_inputs(reference=reference, **sizes) if reference else attention_inputs(**sizes)
     assert_matches_reference(partial(attend_fused if reference else attend, levels=LEVELS[:levels]), inputs)
 

@@ -21,7 +21,7 @@ from oracle import (
 )
 
 import rtkernels
-from rtkernels.torch import replay
+from rtkernels.torch import replay, shortcut
 
 
 def strided(inputs):
@@ -83,6 +83,18 @@ def test_another_alignment_gets_its_own_kernel(device):
     assert_close([attend(shifted, *samples)], [expected])
 
 
+@pytest.mark.parametrize("guards", [shortcut._TensorGuards, None], ids=["guards", "no guards"])
+def test_layouts_with_as_many_elements_are_told_apart(device, monkeypatch, guards):
+    monkeypatch.setattr(shortcut, "_TensorGuards", guards)
+    monkeypatch.setattr(shortcut, "_guards", {})
+    inputs = attention_inputs(device)
+    narrow = attention_inputs(device, heads=1, channels=64, queries=10)
+    for case in [inputs, strided(inputs), halved(inputs), narrow] * 4:
+        assert_matches_reference(attend, case)
+    with pytest.raises(TypeError, match="int32"):
+        attend(inputs[0].int(), *inputs[1:])
+
+
 def test_one_tensor_given_twice_and_then_two(device):
     first, second = boxes(device)
     for _ in range(2):
@@ -119,6 +131,9 @@ def test_a_replay_keeps_no_memory_alive(device, function, make):
 
 def test_only_so_many_are_kept(monkeypatch):
     monkeypatch.setattr(replay, "_MOST_LAYOUTS", 3)
+    monkeypatch.setattr(shortcut, "_MOST_SIZES", 3)
+    monkeypatch.setattr(shortcut, "_guards", {})
     for queries in sorted([*range(1, 9)] * 3):
         assert_matches_reference(attend, attention_inputs(queries=queries))
         assert len(replay._replays) <= len(replay._seen) <= 3
+        assert len(shortcut._guards) <= 3

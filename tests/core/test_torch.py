@@ -24,13 +24,14 @@ from oracle import (
     roi_inputs,
     with_gradients,
 )
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rtkernels
 import rtkernels.ext
 import rtkernels.torch
 from rtkernels._untraced import untraced
-from rtkernels.torch.shortcut import needs_no_dispatch
+from rtkernels.torch.shortcut import untracked_layout
 
 operators = torch.ops.rtkernels
 SIZES = [side for level in LEVELS for side in level]
@@ -151,13 +152,15 @@ def test_compiling_around_a_numpy_call_does_not_walk_the_loaded_modules(monkeypa
 def test_the_shortcut_steps_aside_for_whatever_needs_the_dispatcher():
     value, *samples = attention_inputs()
     expected = attend(value, *samples)
-    assert needs_no_dispatch(value, *samples)
+    assert untracked_layout(value, *samples)  # a second time, so that a guard now answers
     assert_identical([attend(torch._neg_view(-value), *samples)], [expected])
     assert not attend(torch._efficientzerotensor(value.shape), *samples).any()
     assert_identical(
         torch.vmap(lambda v: attend(v, *samples))(torch.stack([value, -value])), [expected, -expected]
     )
     assert "rtkernels.ms_deform_attn" in make_fx(lambda v: attend(v, *samples))(value).code
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert isinstance(attend(value, *samples), FakeTensor)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         attend(value, *samples)
     assert "rtkernels::ms_deform_attn" in [event.name for event in profile.events()]

@@ -22,8 +22,8 @@ _STRIP_PIXELS = 56
 _MOST_PACKED = 2**31  # elements of a plane; taps index them in 32 bits
 _CACHED_BYTES = 4 << 20  # a larger gradient is written past the caches
 _LEAST_BAND = 8
-# Samples in a group of heads. A scatter's group is smaller, so that its sums stay in the second-level cache.
-_READ_LANES, _SCATTER_LANES = 8, 4
+# Samples in a group of heads. Staged sums take a smaller group, to stay in the second-level cache.
+_LANES, _STAGED_LANES = 8, 4
 
 
 @lru_cache(maxsize=256)
@@ -65,7 +65,7 @@ def _group_for(call: Call, lanes: int) -> int:
 
 
 class _Work:
-    def __init__(self, host: Host, call: Call, rows: Array, lanes: int = _READ_LANES) -> None:
+    def __init__(self, host: Host, call: Call, rows: Array, lanes: int = _LANES) -> None:
         assert call.sizes is not None
         self.host, self.call, self.sizes = host, call, call.sizes
         images, self.pixels, self.heads, self.channels = call.value.shape
@@ -133,7 +133,9 @@ class _Work:
         else:
             sums = gradient = host.empty(self.call.value.shape, form.real)
             tile = -(-sums.size // workers)
-            kernels.clear(form.real).run(host, -(-sums.size // tile), workers, kernels.Clearing(sums, sums.size, tile))
+            kernels.clear(form.real).run(
+                host, -(-sums.size // tile), workers, kernels.Clearing(sums, sums.size, tile)
+            )
         layout = gradient, self.pixels, parts, parts.shape[0]
         arguments = kernels.Scattering(*self.common, *layout, sums, per_worker)
         # Whole cache lines only: parts of one would be slow, and might not be aligned.
@@ -181,7 +183,9 @@ def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) 
     if needs[0]:
         # A small gradient that is touched sparsely is not worth summing in scratch and copying.
         value = call.value
-        in_place = not work.packs and value.dtype == call.form.real and value.size * value.itemsize <= _CACHED_BYTES
-        work = work if in_place else _Work(host, call, grad_output, _SCATTER_LANES)
+        in_place = (
+            not work.packs and value.dtype == call.form.real and value.size * value.itemsize <= _CACHED_BYTES
+        )
+        work = work if in_place else _Work(host, call, grad_output, _STAGED_LANES)
         gradients[0] = work.value_gradient(in_place)
     return gradients

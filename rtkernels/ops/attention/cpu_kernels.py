@@ -78,7 +78,7 @@ class Packing(NamedTuple):
 
 class Clearing(NamedTuple):
     memory: Address
-    count: int
+    size: int
     tile: int  # elements in a task
 
 
@@ -122,7 +122,9 @@ class _Samples:
         return [select(pixel < 0, -1, pixel * spacing + heads) for pixel in pixels]
 
     def taps(self, width: int, pixels: Pixels) -> Taps:
-        return Taps(self.form.filter.taps**2, self.run_length * self.lanes, width, self.form.real, pixels.entry)
+        return Taps(
+            self.form.filter.taps**2, self.run_length * self.lanes, width, self.form.real, pixels.entry
+        )
 
     def runs(self, first: Any, end: Value) -> Iterator[Callable[[], Iterable[tuple[Value, Any]]]]:
         """Splits the turns into runs. Calling a run walks its turns, each with its first slot in `taps`."""
@@ -371,7 +373,7 @@ def clear(real: str) -> Body:
 
     def body(task: Value, _: Value, args: Any) -> None:
         first = task * args.tile
-        (Pointer(args.memory, real) + first).clear(simd.minimum(args.tile, args.count - first))
+        (Pointer(args.memory, real) + first).clear(simd.minimum(args.tile, args.size - first))
 
     return body
 

@@ -155,7 +155,13 @@ class Taps:
                             pixel[offset] = fma(vector, weight, (pixel + offset).load(lanes))
 
     def project(
-        self, source: Pixels, start: Any, count: int, group: int, gradient: Pointer, per_row: int | None = None
+        self,
+        source: Pixels,
+        start: Any,
+        count: int,
+        group: int,
+        gradient: Pointer,
+        per_row: int | None = None,
     ) -> None:
         """Each tap's pixel . gradient, for `dots`. Works on whole groups of samples, a power of two.
 
