@@ -103,7 +103,16 @@ def test_inf_and_nan_come_through_where_they_usually_do(device, name):
     torch.testing.assert_close(first, usual, equal_nan=True, atol=1e-4, rtol=0)
 
 
-@crowded
+ON_THE_CPU = CROWDED | {
+    "grouped heads": (attend_fused, partial(fused_inputs, queries=70, heads=4, points=1)),
+    "grouped heads, many terms": (
+        attend_fused,
+        partial(fused_inputs, queries=90, heads=4, points=1, channels=64),
+    ),
+}
+
+
+@pytest.mark.parametrize(("function", "make"), ON_THE_CPU.values(), ids=ON_THE_CPU)
 def test_the_cpu_gives_the_same_bits_for_any_thread_count(monkeypatch, threads, function, make):
     monkeypatch.setattr(cpu_threads, "_WORK_PER_WORKER", 1)  # split as a large call would be
     inputs, results = make(), []

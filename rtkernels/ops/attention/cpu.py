@@ -20,10 +20,11 @@ from rtkernels.runtime.host import Host
 _TOUCHES_TO_PACK = 8
 _STRIP_PIXELS = 56
 _MOST_PACKED = 2**31  # elements of a plane; taps index them in 32 bits
-_CACHED_BYTES = 4 << 20  # a larger gradient is written past the caches
+_CACHED_BYTES = 4 << 20  # more than this is not expected to stay in the caches
 _LEAST_BAND = 8
 # Samples in a group of heads. Staged sums take a smaller group, to stay in the second-level cache.
 _LANES, _STAGED_LANES = 8, 4
+_WIDE_GROUP = 4  # heads; these span enough of a pixel that scratch planes do not pay
 
 
 @lru_cache(maxsize=256)
@@ -65,17 +66,26 @@ def _group_for(call: Call, lanes: int) -> int:
 
 
 class _Work:
-    def __init__(self, host: Host, call: Call, rows: Array, lanes: int = _LANES) -> None:
+    def __init__(self, host: Host, call: Call, rows: Array, scatters: bool = False) -> None:
         assert call.sizes is not None
         self.host, self.call, self.sizes = host, call, call.sizes
         images, self.pixels, self.heads, self.channels = call.value.shape
         self.queries = call.locations.shape[1]
         touches = self.queries * sum(call.form.points) * call.form.filter.taps**2  # of one head
         self.workers = workers_for(images * self.heads * touches * self.channels, host.threads)
-        self.packs = (
+        busy = (
             touches >= _TOUCHES_TO_PACK * self.pixels and 4096 <= self.pixels * self.channels < _MOST_PACKED
         )
-        self.group = 1 if self.packs else _group_for(call, lanes)
+        group, value_bytes = _group_for(call, _LANES), call.value.size * call.value.itemsize
+        if scatters:
+            # Few terms are added where they belong. Many need single heads, which make more tasks.
+            small = value_bytes <= _CACHED_BYTES and call.value.dtype == call.form.real
+            self.in_place = small and group >= _WIDE_GROUP and not busy
+            self.group = 1 if busy else group if self.in_place else _group_for(call, _STAGED_LANES)
+        else:
+            # Packed planes hold single heads, which would leave most of a vector empty.
+            self.packs = busy and not (group >= _WIDE_GROUP and value_bytes <= images * _CACHED_BYTES)
+            self.group = 1 if self.packs else group
         self.planes = images * self.heads // self.group
         self.order = _encoder_order(call.sizes) if self.queries == self.pixels else 0
         self.levels = _level_table(call.sizes, call.form.points, self.group)
@@ -115,14 +125,14 @@ class _Work:
             arguments = kernels.Sampling(*self.common, packed, pixels, first, tile, *gradients)
             kernel.run(host, planes * -(-queries // tile), workers, arguments)
 
-    def value_gradient(self, in_place: bool) -> Array:
+    def value_gradient(self) -> Array:
         form, host = self.call.form, self.host
         workers = max(self.workers, workers_for(4 * self.call.value.size, host.threads))
         by_level, band = split_planes(self.planes, len(form.points), self.channels, workers)
         if self.group > 1:
             band = self.channels
         parts, strips = _parts(self.sizes, form.points, by_level), self.planes * self.channels // band
-        staged = not in_place and self.pixels * band < _MOST_PACKED
+        staged = not self.in_place and self.pixels * band < _MOST_PACKED
         per_worker = not by_level and workers < strips
         if staged:
             gradient = host.empty(self.call.value.shape, form.value_dtype)
@@ -181,11 +191,5 @@ def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) 
                 host, 1, 1, kernels.HeadShares(per_head, total, math.prod(total.shape[:2]), work.heads)
             )
     if needs[0]:
-        # A small gradient that is touched sparsely is not worth summing in scratch and copying.
-        value = call.value
-        in_place = (
-            not work.packs and value.dtype == call.form.real and value.size * value.itemsize <= _CACHED_BYTES
-        )
-        work = work if in_place else _Work(host, call, grad_output, _STAGED_LANES)
-        gradients[0] = work.value_gradient(in_place)
+        gradients[0] = _Work(host, call, grad_output, scatters=True).value_gradient()
     return gradients
