@@ -1,4 +1,4 @@
-"""Every call that needs a GPU. Kept short, since no test without one runs it against real CuPy."""
+"""Every call that needs a GPU. Kept short, since no test without one runs it against a real driver."""
 
 from __future__ import annotations
 

@@ -1,14 +1,19 @@
-"""The one file that calls CuPy, against a stand-in that logs its launches.
+"""The one file that calls CuPy, against a stand-in for CuPy, and against CuPy over a mock driver.
 
 This shows that the calls are made in order with the right values; test_gpu.py shows that a driver takes them.
 """
 
 import contextlib
 import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
+import rtkernels
 from rtkernels.runtime import cuda
 from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.host import NumpyHost
@@ -67,3 +72,34 @@ def test_launches_go_to_the_hosts_device_and_stream(monkeypatch):
         ("compile", 100),
         ("launch", 200, 100, 0),
     ]
+
+
+MOCK_DRIVER = """
+#include <cstdio>
+static void* context;
+static char text[256];
+extern "C" {
+const char* last_launch() { return text; }
+int cuCtxGetCurrent(void** out) { *out = context; return 0; }
+int cuCtxSetCurrent(void* next) { context = next; return 0; }
+int cuLaunchKernel(void* f, int gx, int gy, int gz, int bx, int by, int bz, int shared, void* stream,
+                   void** args, void** extra) {
+  const int* steps = (int*)args[2];
+  snprintf(text, sizeof text, "%p in %p <<<%d %d %d, %d %d %d, %d, %p>>>(%d, %g, %d %d %d, %g) %d",
+           f, context, gx, gy, gz, bx, by, bz, shared, stream,
+           *(bool*)args[0], **(float**)args[1], steps[0], steps[1], steps[2], *(double*)args[3], !!extra);
+  return 0;
+}
+}
+"""
+
+
+def test_real_cupy_hands_the_driver_these_arguments(tmp_path):
+    library = tmp_path / "libcuda.so.1"
+    build = ["g++", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, "-x", "c++", "-"]
+    subprocess.run(build, input=MOCK_DRIVER, text=True, check=True)
+    script = Path(__file__).parent / "programs" / "cupy_over_mock_driver.py"
+    environment = {**os.environ, "PYTHONPATH": str(Path(rtkernels.__file__).parents[1])}
+    found = subprocess.check_output([sys.executable, script, library, SOURCE], env=environment, text=True)
+    launch = "0x7f00f0000000 in 0x7f00c0000000 <<<5 2 1, 64 1 1, 48, 0x7f00dead0000>>>(1, 2.5, 7 -8 9, 0.1) 0"
+    assert found.splitlines() == [launch] * 2
