@@ -6,10 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from rtkernels.ops.attention import cpu_kernels as kernels
+from rtkernels.ops.attention import cpu_scatter
+from rtkernels.ops.attention.cpu_samples import sample_lanes
 from rtkernels.ops.attention.rules import Call
 from rtkernels.runtime.arrays import Array, from_numpy
 from rtkernels.runtime.cpu.kernel import Address, CpuKernel
@@ -31,9 +34,7 @@ _WIDE_GROUP = 4  # heads; these span enough of a pixel that scratch planes do no
 def _level_table(sizes: tuple[int, ...], points: tuple[int, ...], group: int) -> Array:
     heights, widths = np.array(sizes[::2]), np.array(sizes[1::2])
     starts = np.cumsum(heights * widths) - heights * widths
-    table = np.zeros(
-        (3, kernels.sample_lanes(group * sum(points))), np.int32
-    )  # spare lanes sample an empty level
+    table = np.zeros((3, sample_lanes(group * sum(points))), np.int32)  # spare lanes sample an empty level
     table[:, : group * sum(points)] = np.tile(np.repeat([widths, heights, starts], points, axis=1), group)
     return from_numpy(table)
 
@@ -66,38 +67,34 @@ def _group_for(call: Call, lanes: int) -> int:
 
 
 class _Work:
-    def __init__(self, host: Host, call: Call, rows: Array, scatters: bool = False) -> None:
+    def __init__(self, host: Host, call: Call, rows: Array) -> None:
         assert call.sizes is not None
-        self.host, self.call, self.sizes = host, call, call.sizes
+        self.host, self.call, self.rows, self.sizes = host, call, rows, call.sizes
         images, self.pixels, self.heads, self.channels = call.value.shape
         self.queries = call.locations.shape[1]
         touches = self.queries * sum(call.form.points) * call.form.filter.taps**2  # of one head
         self.workers = workers_for(images * self.heads * touches * self.channels, host.threads)
-        busy = (
+        self.busy = (
             touches >= _TOUCHES_TO_PACK * self.pixels and 4096 <= self.pixels * self.channels < _MOST_PACKED
         )
-        group, value_bytes = _group_for(call, _LANES), call.value.size * call.value.itemsize
-        if scatters:
-            # Few terms are added where they belong. Many need single heads, which make more tasks.
-            small = value_bytes <= _CACHED_BYTES and call.value.dtype == call.form.real
-            self.in_place = small and group >= _WIDE_GROUP and not busy
-            self.group = 1 if busy else group if self.in_place else _group_for(call, _STAGED_LANES)
-        else:
-            # Packed planes hold single heads, which would leave most of a vector empty.
-            self.packs = busy and not (group >= _WIDE_GROUP and value_bytes <= images * _CACHED_BYTES)
-            self.group = 1 if self.packs else group
-        self.planes = images * self.heads // self.group
-        self.order = _encoder_order(call.sizes) if self.queries == self.pixels else 0
-        self.levels = _level_table(call.sizes, call.form.points, self.group)
-        self.common = (
+
+    def _planes(self, group: int) -> int:
+        return self.call.value.shape[0] * self.heads // group
+
+    def _common(self, group: int) -> tuple[Any, ...]:
+        """The arguments that `Samples` reads."""
+        call = self.call
+        levels = _level_table(self.sizes, call.form.points, group)
+        order = _encoder_order(self.sizes) if self.queries == self.pixels else 0
+        return (
             call.locations,
             call.weights,
             call.reference or 0,
-            self.levels,
-            self.order,
+            levels,
+            order,
             self.queries,
             self.heads,
-            rows,
+            self.rows,
         )
 
     def read_values(
@@ -106,51 +103,64 @@ class _Work:
         """Runs a `Sampling` kernel over every plane."""
         host, form, value, workers = self.host, self.call.form, self.call.value, self.workers
         pixels, heads, channels, queries = self.pixels, self.heads, self.channels, self.queries
-        if not self.packs:
-            tile = tile_for(queries, self.planes, workers)
-            arguments = kernels.Sampling._make((*self.common, value, pixels, 0, tile, *gradients))
-            get_kernel(form, False, self.group).run(
-                host, self.planes * -(-queries // tile), workers, arguments
+        group = _group_for(self.call, _LANES)
+        cached = pixels * heads * channels * value.itemsize <= _CACHED_BYTES
+        # Packed planes hold single heads, which would leave most of a wide group's vector empty.
+        if not self.busy or (group >= _WIDE_GROUP and cached):
+            tile = tile_for(queries, self._planes(group), workers)
+            arguments = kernels.Sampling._make((*self._common(group), value, pixels, 0, tile, *gradients))
+            get_kernel(form, False, group).run(
+                host, self._planes(group) * -(-queries // tile), workers, arguments
             )
             return
         # A few planes at a time, so that the copy is small and still in cache when it is read.
-        wave = min(self.planes, workers)
+        wave = min(self._planes(1), workers)
         packed = self.host.empty((wave, pixels + 1, channels), form.real)
         pack, kernel = kernels.pack(value.dtype, form.real, channels), get_kernel(form, True, 1)
-        for first in range(0, self.planes, wave):
-            planes, tile = min(wave, self.planes - first), tile_for(pixels, 1, workers)
+        for first in range(0, self._planes(1), wave):
+            planes, tile = min(wave, self._planes(1) - first), tile_for(pixels, 1, workers)
             packing = kernels.Packing(value, packed, pixels, heads, first, planes, tile)
             pack.run(host, -(-pixels // tile), workers, packing)
             tile = tile_for(queries, planes, workers)
-            arguments = kernels.Sampling(*self.common, packed, pixels, first, tile, *gradients)
+            arguments = kernels.Sampling._make((*self._common(1), packed, pixels, first, tile, *gradients))
             kernel.run(host, planes * -(-queries // tile), workers, arguments)
 
+    def _scatter_group(self) -> tuple[int, bool]:
+        """The heads in a group, and whether their terms are added in place."""
+        if self.busy:  # single heads make more tasks
+            return 1, False
+        value, group = self.call.value, _group_for(self.call, _LANES)
+        cached = value.size * value.itemsize <= _CACHED_BYTES
+        if group >= _WIDE_GROUP and cached and value.dtype == self.call.form.real:
+            return group, True
+        return _group_for(self.call, _STAGED_LANES), False
+
     def value_gradient(self) -> Array:
-        form, host = self.call.form, self.host
+        form, host, (group, in_place) = self.call.form, self.host, self._scatter_group()
         workers = max(self.workers, workers_for(4 * self.call.value.size, host.threads))
-        by_level, band = split_planes(self.planes, len(form.points), self.channels, workers)
-        if self.group > 1:
+        by_level, band = split_planes(self._planes(group), len(form.points), self.channels, workers)
+        if group > 1:
             band = self.channels
-        parts, strips = _parts(self.sizes, form.points, by_level), self.planes * self.channels // band
-        staged = not self.in_place and self.pixels * band < _MOST_PACKED
+        parts, strips = _parts(self.sizes, form.points, by_level), self._planes(group) * self.channels // band
+        staged = not in_place and self.pixels * band < _MOST_PACKED
         per_worker = not by_level and workers < strips
         if staged:
             gradient = host.empty(self.call.value.shape, form.value_dtype)
             sums = host.empty(
-                (workers if per_worker else strips, self.pixels + parts.shape[0], band * self.group),
+                (workers if per_worker else strips, self.pixels + parts.shape[0], band * group),
                 form.real,
             )
         else:
             sums = gradient = host.empty(self.call.value.shape, form.real)
             tile = -(-sums.size // workers)
-            kernels.clear(form.real).run(
-                host, -(-sums.size // tile), workers, kernels.Clearing(sums, sums.size, tile)
+            cpu_scatter.clear(form.real).run(
+                host, -(-sums.size // tile), workers, cpu_scatter.Clearing(sums, sums.size, tile)
             )
         layout = gradient, self.pixels, parts, parts.shape[0]
-        arguments = kernels.Scattering(*self.common, *layout, sums, per_worker)
+        arguments = cpu_scatter.Scattering._make((*self._common(group), *layout, sums, per_worker))
         # Whole cache lines only: parts of one would be slow, and might not be aligned.
         past_cache = gradient.size * gradient.itemsize > _CACHED_BYTES and band * gradient.itemsize % 64 == 0
-        kernels.scatter(form, band, staged, self.group, past_cache).run(
+        cpu_scatter.scatter(form, band, staged, group, past_cache).run(
             host, strips * parts.shape[0], workers, arguments
         )
         return host.dense(gradient, form.value_dtype)
@@ -191,5 +201,5 @@ def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) 
                 host, 1, 1, kernels.HeadShares(per_head, total, math.prod(total.shape[:2]), work.heads)
             )
     if needs[0]:
-        gradients[0] = _Work(host, call, grad_output, scatters=True).value_gradient()
+        gradients[0] = work.value_gradient()
     return gradients
