@@ -1,10 +1,11 @@
+import math
 import os
 
 import pytest
 import torch
 
 import rtkernels
-from rtkernels.torch import replay
+from rtkernels.torch import memory, replay
 
 # Or JAX would take three quarters of a GPU's memory from the other tests.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -39,3 +40,31 @@ def _seed():
 def _no_replays_from_other_tests():
     """They were planned without this test's patches."""
     replay.forget()
+
+
+@pytest.fixture
+def poisoned_allocations(monkeypatch):
+    """Whatever a kernel leaves unwritten, or reads before writing, shows as NaN."""
+    allocate = memory.allocate
+
+    def poisoned(*arguments):
+        tensor = allocate(*arguments)
+        return tensor.fill_(math.nan) if tensor.is_floating_point() and tensor.numel() < 2**26 else tensor
+
+    monkeypatch.setattr(memory, "allocate", poisoned)
+
+
+@pytest.fixture
+def deterministic():
+    # torch.use_deterministic_algorithms does the same, but takes seconds to import the compiler.
+    torch.set_deterministic_debug_mode("error")
+    yield
+    torch.set_deterministic_debug_mode("default")
+
+
+@pytest.fixture
+def threads():
+    """Gives torch.set_num_threads, and puts the count back afterwards."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
