@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from oracle import attend, attention_inputs, pool, roi_inputs
 
 import rtkernels
 from rtkernels.runtime import emulator, route, source
@@ -12,6 +11,15 @@ from rtkernels.runtime.emulator import KernelFault
 from rtkernels.runtime.host import NumpyHost
 from rtkernels.runtime.launch import CompileError, Kernel
 from rtkernels.runtime.route import Variant
+
+
+def attention_inputs(queries=5, channels=32, points=4):
+    shape = 2, queries, 2, 2, points
+    return torch.randn(2, 75, 2, channels), torch.rand(*shape, 2) * 1.5 - 0.25, torch.randn(shape)
+
+
+def attend(value, locations, weights):
+    return rtkernels.ms_deform_attn(value, [(7, 9), (4, 3)], locations, weights)
 
 
 def planted(file, right, wrong):
@@ -43,7 +51,8 @@ def test_a_missing_barrier(order):
         emulator.settings(order=order),
         pytest.raises(KernelFault, match="barrier"),
     ):
-        pool(*roi_inputs(channels_last=True))
+        features = torch.randn(1, 8, 11, 13).contiguous(memory_format=torch.channels_last)
+        rtkernels.roi_align_rotated(features, torch.tensor([[0, 6, 5, 8, 6, 0.5]] * 6), (3, 2))
 
 
 def test_a_missing_warp_barrier():
