@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rtkernels.runtime.arrays import CPU, Array
-from rtkernels.runtime.launch import Kernel, blocks_for
+from rtkernels.runtime.launch import Kernel, Launcher, blocks_for
 from rtkernels.runtime.source import C_TYPES
-
-if TYPE_CHECKING:
-    from rtkernels.runtime.host import Host
 
 _THREADS = 256
 
@@ -29,7 +26,7 @@ def copy_kernel(destination: str, source: str, rank: int) -> Kernel:
     return Kernel("copy.cu", "strided_copy", macros)
 
 
-def copy(host: Host, destination: Array, source: Array) -> None:
+def copy(host: Launcher, destination: Array, source: Array) -> None:
     if not source.size:
         return
     if host.backend != CPU:

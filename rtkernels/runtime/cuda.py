@@ -6,12 +6,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rtkernels.runtime.arrays import Array
-
-if TYPE_CHECKING:
-    from rtkernels.runtime.launch import Kernel
+from rtkernels.runtime.launch import CompileError, Kernel
 
 
 def install_hint() -> str:
@@ -69,8 +67,6 @@ def _stream(pointer: int) -> Any:
 
 
 def _compile(kernel: Kernel) -> Any:
-    from rtkernels.runtime.launch import CompileError
-
     cupy = load_cupy()
     try:
         return cupy.RawModule(code=kernel.text, options=compiler_options()).get_function(kernel.entry)

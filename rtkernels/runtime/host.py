@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from rtkernels.runtime import copying, cuda
-from rtkernels.runtime.arrays import CPU, ITEMSIZE, Array, Shape, dense_strides
+from rtkernels.runtime import copying, cuda, emulator
+from rtkernels.runtime.arrays import CPU, ITEMSIZE, Array, Shape, Stream, dense_strides
+from rtkernels.runtime.launch import Kernel
 from rtkernels.runtime.route import resolve
 
 HUGE_PAGE = 2 << 20
@@ -89,6 +90,16 @@ class Host:
     def copy(self, destination: Array, source: Array) -> None:
         """Between arrays of one shape, with any strides and dtypes."""
         copying.copy(self, destination, source)
+
+    def start_kernel(
+        self, kernel: Kernel, grid: Shape, block: Shape, shared_bytes: int, elements: list[Any]
+    ) -> None:
+        """The last step of `Kernel.launch`, and the only one in which GPU and emulator differ."""
+        if self.backend == "cuda":
+            start = cuda.launcher(kernel, self.device, grid, block, shared_bytes)
+        else:
+            start = emulator.launcher(kernel, elements, grid, block, shared_bytes)
+        self.perform(start, Stream(self.stream), *elements)
 
     def dense(self, array: Array, dtype: str | None = None) -> Array:
         """The array itself if it is contiguous and of this dtype, else such a copy."""

@@ -5,15 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from rtkernels.runtime import cuda, source
-from rtkernels.runtime.arrays import Stream
+from rtkernels.runtime import source
+from rtkernels.runtime.arrays import Shape
 from rtkernels.runtime.parameters import Staging, checker
 from rtkernels.runtime.route import BUILT_IN, Variant
-
-if TYPE_CHECKING:
-    from rtkernels.runtime.host import Host
 
 Dimensions = int | tuple[int, ...]
 
@@ -23,6 +20,16 @@ _MOST_THREADS = 1024
 
 class CompileError(RuntimeError):
     """The compiler's log is the message."""
+
+
+class Launcher(Protocol):
+    """The part of a `Host` that takes a checked launch to the GPU or the emulator."""
+
+    backend: str
+
+    def start_kernel(
+        self, kernel: Kernel, grid: Shape, block: Shape, shared_bytes: int, elements: list[Any]
+    ) -> None: ...
 
 
 def blocks_for(items: int, per_block: int) -> int:
@@ -65,7 +72,7 @@ class Kernel:
         return elements
 
     def launch(
-        self, host: Host, blocks: Dimensions, threads: Dimensions, *arguments: Any, shared_bytes: int = 0
+        self, host: Launcher, blocks: Dimensions, threads: Dimensions, *arguments: Any, shared_bytes: int = 0
     ) -> None:
         """Pointers take an `Array` or None; a `List<T, N>` takes a sequence."""
         grid = (blocks, 1, 1) if isinstance(blocks, int) else (*blocks, 1, 1)[:3]
@@ -75,12 +82,5 @@ class Kernel:
             raise ValueError(f"{self.entry}: a block of {threads} threads; the limit is 1 to {_MOST_THREADS}")
         if min(grid) < 0 or any(map(operator.gt, grid, _MOST_BLOCKS)):
             raise ValueError(f"{self.entry}: a grid of {blocks} blocks; the limit is {_MOST_BLOCKS}")
-        if 0 in grid:
-            return
-        if host.backend == "cuda":
-            start = cuda.launcher(self, host.device, grid, block, shared_bytes)
-        else:
-            from rtkernels.runtime import emulator
-
-            start = emulator.launcher(self, elements, grid, block, shared_bytes)
-        host.perform(start, Stream(host.stream), *elements)
+        if 0 not in grid:
+            host.start_kernel(self, grid, block, shared_bytes, elements)

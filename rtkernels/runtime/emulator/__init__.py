@@ -7,13 +7,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.emulator import build
-
-if TYPE_CHECKING:
-    from rtkernels.runtime.launch import Kernel
+from rtkernels.runtime.launch import Kernel
 
 
 class KernelFault(RuntimeError):
