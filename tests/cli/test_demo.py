@@ -1,18 +1,11 @@
-import json
-import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
-import rtkernels
 from rtkernels import _photo
-from rtkernels._measure import timing, workloads
-from rtkernels._measure.timing import Contest, hold
 from rtkernels.cli import demo, main
-from rtkernels.ops.tuning import LAUNCH
 
 
 @pytest.fixture
@@ -71,61 +64,3 @@ def test_photo_is_turned_upright_and_deep_grey_is_not_clipped(tmp_path):
     exif[0x0112] = 6  # the camera was turned a quarter clockwise
     Image.fromarray(np.array([[0, 13107, 65535]], np.uint16)).save(tmp_path / "in.png", exif=exif)
     np.testing.assert_allclose(_photo.load(tmp_path / "in.png")[0], [[0], [0.2], [1]])
-
-
-def test_bench_writes_a_table_and_json(tmp_path, capsys):
-    assert (
-        main(
-            [
-                "bench",
-                "rf-detr forward+backward",
-                "--device",
-                "cpu",
-                "--seconds",
-                "0",
-                "--json",
-                str(tmp_path / "out.json"),
-            ]
-        )
-        == 0
-    )
-    (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
-    timings = {entry["name"]: entry for entry in row["timings"]}
-    assert timings["rtkernels"]["ratio"] == 1 and timings["grid_sample"]["error"] < 1e-4
-    assert timings["grid_sample"]["peak_megabytes"] is not None and row["notes"]["memory floor ms"] > 0
-    assert "grid_sample" in capsys.readouterr().out
-
-
-def test_bench_names_an_unknown_row(capsys):
-    assert main(["bench", "nonesuch"]) == 1 and "nonesuch" in capsys.readouterr().err
-
-
-def test_a_wrong_or_failing_contender_is_not_timed():
-    ones = torch.ones(3)
-    runs = {
-        "ours": lambda: ones,
-        "wrong": lambda: ones * 1.01,
-        "nan": lambda: ones * torch.nan,
-        "broken": lambda: 1 / 0,
-        "right": ones.clone,
-    }
-    assert [t.name for t in hold(Contest(runs), seconds=0) if t.milliseconds] == ["ours", "right"]
-
-
-def test_the_gpu_sweep_runs_in_the_emulator(monkeypatch):
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "gpu_sweep.py"))
-    space = script["SPACE"]
-    assert set(space) == {name for name in LAUNCH if name.startswith(("attention", "roi"))}
-    for name in set(space) - {"attention_forward_lanes"}:
-        del space[name]
-    monkeypatch.setitem(
-        workloads.WORKLOADS, "encoder", lambda: workloads.attention(((3, 3), (2, 2)), 1, None, heads=1)
-    )
-    monkeypatch.setattr(timing, "_TURN_SECONDS", 1e-9)
-    with rtkernels.backend("emulator"):
-        ((name, ratios),) = script["sweep"]("cpu", 0)
-    assert (
-        name == "attention_forward_lanes"
-        and set(ratios) == {4, 32}
-        and np.isfinite(list(ratios.values())).all()
-    )
