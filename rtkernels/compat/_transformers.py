@@ -35,6 +35,10 @@ def _forward(
     return ms_deform_attn(value, value_spatial_shapes_list, sampling_locations, attention_weights)
 
 
+# A method that is bound on an instance is pickled by this name, and looked up on the layer's class.
+_forward.__name__ = "forward"
+
+
 def attend(
     value: Tensor, value_spatial_shapes: _Shapes, sampling_locations: Tensor, attention_weights: Tensor
 ) -> Tensor:
@@ -114,7 +118,8 @@ def _patched_class(original: type) -> type | None:
 
     members = {"_unpatched_class": original, "__reduce_ex__": reduce, "__module__": __name__}
     if forward := _patched_forward(vars(original).get("forward")):
-        return type(original.__name__, (original,), members | {"forward": forward})
+        names = ("forward", "_forward") if forward is _forward else ("forward",)  # 0.1.0 pickled the second
+        return type(original.__name__, (original,), members | dict.fromkeys(names, forward))
     for base in original.__bases__:
         # Placed after the user's subclass, so that its `super().forward` arrives at ours.
         if patched_base := _patched_class(base):
@@ -140,7 +145,10 @@ def _change_class(layer: nn.Module, patched: Any) -> Callable[[], None]:
 
     def undo() -> None:
         layer.__class__ = original
-        vars(layer).update(bound)
+        for name in ("forward", "_old_forward"):  # a hook may have come or gone since
+            if getattr(vars(layer).get(name), "__func__", None) is patched.forward:
+                own = bound.get(name) or next(iter(bound.values()), MethodType(original.forward, layer))
+                setattr(layer, name, own)
 
     return undo
 

@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 import types
 from pathlib import Path
 
@@ -168,6 +169,43 @@ def test_a_forward_wrapped_as_accelerate_does_is_reached(family):
     with patch(model):
         assert kernel_calls(model, family) == FAMILIES[family][2]
     assert kernel_calls(model, family) == 0
+
+
+@pytest.mark.parametrize("family", FORMS)
+@pytest.mark.parametrize("name", ["forward", "_old_forward"])
+@pytest.mark.parametrize("bound_first", [True, False])
+def test_a_forward_bound_on_the_instance_pickles_and_is_undone(family, name, bound_first):
+    """accelerate leaves `forward` so when it removes a hook."""
+
+    def bind():
+        for module in layer.modules():
+            setattr(module, name, module.forward)
+
+    def kernel_calls_of(candidate):
+        for module in candidate.modules():
+            assert getattr(module, name).__self__ is module
+            module.forward = getattr(module, name)
+        with operator_calls() as calls:
+            torch.testing.assert_close(candidate(*args, **kwargs), expected)
+        return calls["rtkernels::ms_deform_attn"]
+
+    layer, args, kwargs = attention_layer(family)
+    expected = layer(*args, **kwargs)
+    if bound_first:
+        bind()
+    with patch(layer):
+        bind()
+        assert kernel_calls_of(pickle.loads(pickle.dumps(layer))) == 1
+    assert kernel_calls_of(layer) == 0
+
+
+def test_a_bound_forward_loads_under_the_name_that_the_first_release_pickled(monkeypatch):
+    layer, args, kwargs = attention_layer("deformable_detr")
+    expected = layer(*args, **kwargs)
+    patch(layer)
+    layer.attn.forward = layer.attn.forward
+    monkeypatch.setattr(layer.attn.forward.__func__, "__name__", "_forward")
+    torch.testing.assert_close(pickle.loads(pickle.dumps(layer))(*args, **kwargs), expected)
 
 
 def test_a_hub_kernel_is_set_aside_until_undo():
