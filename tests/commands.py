@@ -15,8 +15,9 @@ def write(folder, files):
 
 
 def execute(*command, cwd=ROOT, path=(), status=0):
-    """Run a command with `path` as its PYTHONPATH, and check its exit status."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path)), "OMP_NUM_THREADS": "1"}
+    """Run a command on this checkout, with `path` first on its PYTHONPATH, and check its exit status."""
+    path = os.pathsep.join(map(str, [*path, ROOT]))
+    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == status, result.stdout + result.stderr
     return result

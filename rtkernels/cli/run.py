@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import os
 import shutil
 import signal
@@ -14,6 +15,7 @@ from pathlib import Path
 from rtkernels import compat
 
 _STARTUP_FOLDER = Path(compat.__file__).with_name("_startup")
+_SHELL = shutil.which("bash") or "/bin/sh"
 _NOT_FOUND = 127  # As in a shell.
 _USAGE_ERROR = 2
 
@@ -29,18 +31,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _launcher(target: str) -> list[str] | None:
+def _environment(force: bool) -> dict[str, str]:
+    """Ours as if activated, so that `python` and `torchrun` are the ones that have rtkernels."""
+    programs = [sysconfig.get_path("scripts")]
+    if shutil.which(os.path.basename(sys.executable)) != sys.executable:
+        programs.append(os.path.dirname(sys.executable))  # another folder, outside a virtual environment
+    return {
+        **os.environ,
+        "PATH": os.pathsep.join(dict.fromkeys([*programs, *os.get_exec_path()])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")])),
+        **({"RTKERNELS_RUN_FORCE": "1"} if force else {}),
+    }
+
+
+def _launcher(target: str, search_path: str) -> list[str] | None:
     """The words that start `target`, or None if there is no such thing."""
     path = Path(target)
     if path.suffix == ".py":
         return [sys.executable, target] if path.is_file() else None
-    # This environment's own torchrun or python comes first, whether or not it is activated.
-    search_path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     if program := shutil.which(target, path=search_path):
         return [program]
     if path.suffix == ".sh" and path.is_file():
-        return ["bash", target]
+        return [_SHELL, target]
     return [sys.executable, target] if path.exists() else None
+
+
+def _become(command: list[str], environment: dict[str, str]) -> None:
+    """That hands the command our signals, and its exit status to whoever started us."""
+    # Python ignores this signal, and a shell pipeline started from here would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execve(command[0], command, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        os.execve(_SHELL, [_SHELL, *command], environment)  # it has no #! line, and a shell would do this
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,25 +74,17 @@ def run(args: argparse.Namespace) -> int:
         print("rtkernels run: name what to run, as in: rtkernels run train.py ARGS", file=sys.stderr)
         return _USAGE_ERROR
     target, *arguments = words
-    launcher = [sys.executable, "-m", target] if args.module else _launcher(target)
+    environment = _environment(args.force)
+    launcher = [sys.executable, "-m", target] if args.module else _launcher(target, environment["PATH"])
     if launcher is None:
         print(f"rtkernels run: no such script or command: {target}", file=sys.stderr)
         return _NOT_FOUND
-
-    environment = dict(os.environ)
-    environment["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")])
-    )
-    if args.force:
-        environment["RTKERNELS_RUN_FORCE"] = "1"
-    command = [*launcher, *arguments]
     try:
-        if os.name != "posix":
-            return subprocess.call(command, env=environment)
-        # Python ignores this signal, and a shell pipeline started from here would inherit that.
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        # Becoming the command hands it our signals, and its exit status to whoever started us.
-        os.execvpe(command[0], command, environment)
+        if os.name == "posix":
+            _become([*launcher, *arguments], environment)
+        return subprocess.call([*launcher, *arguments], env=environment)
     except OSError as error:
-        print(f"rtkernels run: cannot start {target}: {error.strerror}", file=sys.stderr)
+        missing = "its #! line names no program here, or has a Windows line ending"
+        cause = missing if error.errno == errno.ENOENT else error.strerror
+        print(f"rtkernels run: cannot start {target}: {cause}", file=sys.stderr)
         return _NOT_FOUND

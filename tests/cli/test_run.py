@@ -32,6 +32,26 @@ def test_a_shell_script_passes_it_on(tmp_path):
     assert run(tmp_path, "train.sh", sys.executable).stdout == "rtkernels.compat\n"
 
 
+@pytest.mark.parametrize("target", ["train.sh", "./train.sh", "./train", "train"])
+@pytest.mark.parametrize("first_line", ["", "#!/usr/bin/env bash"])
+def test_an_executable_script_runs_and_finds_this_python(target, first_line, tmp_path, monkeypatch):
+    script = f'{first_line}\n[[ -n $1 ]] && python train.py "$@"'
+    programs = {"train.sh": script, "train": script, "other/train": script, "other/python": "#!/bin/false"}
+    write(tmp_path, {"train.py": FIND + "print(sys.prefix, origin(), sys.argv[1:]); sys.exit(7)", **programs})
+    for name in programs:
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'other'}:/usr/bin:/bin")
+    result = run(tmp_path, target, "two words", status=7)
+    assert result.stdout == f"{sys.prefix} rtkernels.compat ['two words']\n"
+
+
+@pytest.mark.parametrize("first_line", [b"#!/bin/sh\r", b"#!/no/such/shell"])
+def test_a_first_line_that_names_no_program_is_explained(first_line, tmp_path):
+    (tmp_path / "train.sh").write_bytes(first_line + b"\ntrue\n")
+    (tmp_path / "train.sh").chmod(0o755)
+    assert "its #! line" in run(tmp_path, "./train.sh", status=127).stderr
+
+
 def test_spawned_workers_have_it(tmp_path):
     script = """
 if __name__ == "__main__":
