@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 
 from PIL import Image, ImageDraw, ImageFont
@@ -28,8 +27,7 @@ def _with_boxes(image: Image.Image, rois: Tensor) -> Image.Image:
     return image
 
 
-def draw(photo: Tensor, rois: Tensor, crops: Tensor, attention: Tensor, gradient: Tensor) -> bytes:
-    """A PNG file's content."""
+def draw(photo: Tensor, rois: Tensor, crops: Tensor, attention: Tensor, gradient: Tensor) -> Image.Image:
     strength = gradient.abs().mean(0, keepdim=True)
     panels = {
         "Rotated boxes": _with_boxes(_image(photo), rois),
@@ -49,6 +47,4 @@ def draw(photo: Tensor, rois: Tensor, crops: Tensor, attention: Tensor, gradient
         left = _MARGIN + position * column // 2
         page.paste(_image(crop), (left, top))
         pen.line([(left, top), (left + crop.shape[2] - 1, top)], colour, 5)
-    file = io.BytesIO()
-    page.save(file, "PNG")
-    return file.getvalue()
+    return page

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from rtkernels._bench import DEFAULT_SUITES, SUITES
-from rtkernels._files import write_whole
 from rtkernels.cli import CommandError
+from rtkernels.runtime.files import write_whole
 
 _PACKAGES = (
     "torch numba cupy-cuda13x cupy-cuda12x torchvision mmcv torch-ms-deform-attn deformops "

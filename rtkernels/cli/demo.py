@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import io
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
 
 import rtkernels
 from rtkernels import _photo
 from rtkernels._bench.peers import grid_sample_attention
-from rtkernels._files import write_whole
 from rtkernels._measure.timing import median_milliseconds, relative_error
 from rtkernels._measure.workloads import pixel_centres
 from rtkernels.cli import CommandError, _demo_picture
+from rtkernels.runtime.files import write_whole
 
 _SIDE, _CROP, _LEVELS = 480, (112, 152), 3
 _TOLERANCE = 1e-3
@@ -35,13 +37,8 @@ _BOXES = [
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("image", nargs="?", type=Path, help=f"default: {_photo.CREDIT}")
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("rtkernels-demo.png"),
-        help="a PNG file; default: %(default)s",
-    )
+    about = "the picture, in the format that its extension names; default: %(default)s"
+    parser.add_argument("-o", "--output", type=Path, default=Path("rtkernels-demo.png"), help=about)
 
 
 class _Scene:
@@ -99,6 +96,14 @@ def _read(args: argparse.Namespace) -> Tensor:
     return interpolate(photo, size, mode="bilinear")
 
 
+def _encoded(picture: Image.Image, path: Path) -> bytes:
+    try:
+        picture.save(file := io.BytesIO(), Image.registered_extensions()[path.suffix.lower() or ".png"])
+    except (KeyError, OSError, ValueError):
+        raise CommandError(f"cannot write a picture as {path.suffix}; use .png or .jpg, say") from None
+    return file.getvalue()
+
+
 def _device() -> str:
     if not torch.cuda.is_available():
         return "cpu"
@@ -113,6 +118,7 @@ def _device() -> str:
 
 
 def run(args: argparse.Namespace) -> int:
+    _encoded(Image.new("RGB", (16, 16)), args.output)  # refuses a format before the work, not after
     photo = _read(args)
     photo = photo.to(device := _device())
     print(f"Photograph: {args.image or _photo.CREDIT}, at {photo.shape[3]}x{photo.shape[2]} on {device}.")
@@ -146,7 +152,7 @@ def run(args: argparse.Namespace) -> int:
         photo[0], scene.rois, found["crops"], found["attention"][0], found["gradient"][0]
     )
     try:
-        write_whole(args.output, picture)
+        write_whole(args.output, _encoded(picture, args.output))
     except OSError as error:
         raise CommandError(f"cannot write {args.output}: {error.strerror}") from None
     print(f"Wrote {args.output}. `rtkernels bench` times real detectors' workloads.")

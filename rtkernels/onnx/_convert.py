@@ -1,6 +1,7 @@
 """Replaces the custom nodes of an ONNX model by standard ones, and leaves the rest as it is."""
 
 import itertools
+import os
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,11 +23,11 @@ _SMALL_TENSOR = 1024  # bytes; type inference has no use for the contents of lar
 def convert_file(source: Path, target: Path, form: str, keep_unknown: bool) -> int:
     if target.exists() and not target.is_file():
         raise ValueError(f"can't write {target}: it is a folder or a device, not a file")
-    if not target.parent.is_dir():
+    if not Path(os.path.realpath(target)).parent.is_dir():
         raise ValueError(f"can't write {target}: its folder does not exist")
     try:
         model, count = _convert_model(read_model(source), form, keep_unknown)
-        write_model(model, source.parent, target)
+        write_model(model, source, target)
     except ValueError as error:
         raise ValueError(f"can't convert {source}: {error}") from error
     return count

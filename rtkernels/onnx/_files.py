@@ -1,16 +1,19 @@
 """Reading and writing ONNX files, with their external weights left on disk."""
 
+import contextlib
 import filecmp
 import itertools
 import math
 import os
-import tempfile
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError, Message
+
+from rtkernels.runtime.files import draft_for, publish
 
 _ALIGNMENT = 4096  # a runtime can map weights that start on a page
 _COPY_BLOCK = 1 << 24
@@ -30,36 +33,38 @@ def read_model(path: Path) -> onnx.ModelProto:
     return model
 
 
-def write_model(model: onnx.ModelProto, weights_folder: Path, path: Path) -> None:
-    """Write `model`, and copy its external weights from `weights_folder` into one file beside it.
+def write_model(model: onnx.ModelProto, source: Path, path: Path) -> None:
+    """Write `model`, and copy its external weights from beside `source` into one file beside it.
 
     The last step is one rename, and no other file is replaced, so `path` is always a whole model.
     """
     external = [tensor for tensor in tensors_in(model) if tensor.data_location == onnx.TensorProto.EXTERNAL]
-    with tempfile.TemporaryDirectory(prefix=".rtkernels-", dir=path.parent) as scratch:
-        new_model, new_weights = Path(scratch, "model"), Path(scratch, "weights")
-        moves = [(new_model, path)]
+    real = Path(os.path.realpath(path))
+    with contextlib.ExitStack() as stack:
+        drafts = {}
         if external:
-            with new_weights.open("wb") as file:
-                spans = [_copy_weights(tensor, weights_folder, file) for tensor in external]
-                _flush(file)
-            weights = _weights_path(path, new_weights)
+            weights = stack.enter_context(draft_for(real))
+            spans = [_copy_weights(tensor, source, path, weights) for tensor in external]
+            weights.flush()
+            for place in (places := _weights_paths(path, weights.name)):
+                if not place.exists():
+                    drafts[place] = weights
+                    if place.parent != real.parent:
+                        drafts[place] = stack.enter_context(draft_for(place))
+                        weights.seek(0)
+                        shutil.copyfileobj(weights, drafts[place])
             for tensor, (offset, length) in zip(external, spans, strict=True):
                 del tensor.external_data[:]
-                for key, value in {"location": weights.name, "offset": offset, "length": length}.items():
+                for key, value in {"location": places[0].name, "offset": offset, "length": length}.items():
                     tensor.external_data.add(key=key, value=str(value))
-            if not weights.exists():
-                moves.insert(0, (new_weights, weights))
-        with new_model.open("wb") as file:
-            file.write(model.SerializeToString())
-            _flush(file)
-        for source, target in moves:
-            source.replace(target)
+        drafts[real] = stack.enter_context(draft_for(real))
+        drafts[real].write(model.SerializeToString())
+        publish(drafts, like=real)
 
 
-def _flush(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+def _folders(model: Path) -> list[Path]:
+    """Where its weights are looked for. For a link, that depends on the name by which it is opened."""
+    return list(dict.fromkeys([model.parent.resolve(), Path(os.path.realpath(model)).parent]))
 
 
 def _messages(message: Any) -> Iterator[Any]:
@@ -91,16 +96,19 @@ def _check_length(tensor: onnx.TensorProto, length: int) -> None:
             raise ValueError(f"it is damaged: tensor {tensor.name!r} has {length} bytes; expected {needed}")
 
 
-def _copy_weights(tensor: onnx.TensorProto, folder: Path, target: BinaryIO) -> tuple[int, int]:
+def _copy_weights(tensor: onnx.TensorProto, source: Path, output: Path, target: BinaryIO) -> tuple[int, int]:
     """Append the tensor's bytes to `target`; returns their offset and length there."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = Path(entries.get("location", ""))
     subject = f"the weights file {str(location)!r} of tensor {tensor.name!r}"
     if location.is_absolute() or ".." in location.parts:
         raise ValueError(f"{subject} is outside the model's folder")
-    if not (folder / location).is_file():
+    path = next((folder / location for folder in _folders(source) if (folder / location).is_file()), None)
+    if path is None:
         raise ValueError(f"{subject} is missing")
-    size = (folder / location).stat().st_size
+    if output.exists() and output.samefile(path):
+        raise ValueError(f"writing {output} would destroy {subject}; choose another name")
+    size = path.stat().st_size
     start = int(entries.get("offset", 0))
     length = int(entries.get("length", size - start))
     if min(start, length) < 0 or start + length > size:
@@ -109,17 +117,19 @@ def _copy_weights(tensor: onnx.TensorProto, folder: Path, target: BinaryIO) -> t
     if length >= _ALIGNMENT:
         target.write(bytes(-target.tell() % _ALIGNMENT))
     offset = target.tell()
-    with (folder / location).open("rb") as source:
-        source.seek(start)
+    with path.open("rb") as file:
+        file.seek(start)
         for done in range(0, length, _COPY_BLOCK):
-            target.write(source.read(min(_COPY_BLOCK, length - done)))
+            target.write(file.read(min(_COPY_BLOCK, length - done)))
     return offset, length
 
 
-def _weights_path(model: Path, content: Path) -> Path:
-    """A name that is free or holds these very bytes: another model may depend on any other file."""
+def _weights_paths(model: Path, content: str) -> list[Path]:
+    """Under a name that is free or holds these very bytes: another model may depend on any other file."""
     for number in itertools.count():
-        path = model.with_name(f"{model.name}.{number}.data" if number else f"{model.name}.data")
-        if not os.path.lexists(path) or (path.is_file() and filecmp.cmp(path, content, shallow=False)):
+        name = f"{model.name}.{number}.data" if number else f"{model.name}.data"
+        paths = [folder / name for folder in _folders(model)]
+        taken = filter(os.path.lexists, paths)
+        if all(path.is_file() and filecmp.cmp(path, content, shallow=False) for path in taken):
             break
-    return path
+    return paths

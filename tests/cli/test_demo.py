@@ -64,3 +64,51 @@ def test_photo_is_turned_upright_and_deep_grey_is_not_clipped(tmp_path):
     exif[0x0112] = 6  # the camera was turned a quarter clockwise
     Image.fromarray(np.array([[0, 13107, 65535]], np.uint16)).save(tmp_path / "in.png", exif=exif)
     np.testing.assert_allclose(_photo.load(tmp_path / "in.png")[0], [[0], [0.2], [1]])
+
+
+@pytest.mark.parametrize(("name", "kind"), [("x.jpg", "JPEG"), ("x.TIF", "TIFF"), ("x", "PNG")])
+def test_demo_writes_the_format_that_the_name_says(small_demo, name, kind):
+    assert main(["demo", "-o", name]) == 0
+    assert Image.open(name).format == kind
+
+
+@pytest.mark.parametrize("name", ["x.svg", "x.psd", "x.xbm"])
+def test_demo_refuses_at_once_a_format_that_it_cannot_write(small_demo, capsys, name):
+    assert main(["demo", "-o", name]) == 1
+    output = capsys.readouterr()
+    assert not output.out and Path(name).suffix in output.err and not Path(name).exists()
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (np.float32([-11, -9, -1]), [0, 0.2, 1]),
+        (np.int32([-10, -6, 10]), [0, 0.2, 1]),
+        (np.float32([1000, 1002, 1010]), [0, 0.2, 1]),
+        (np.float32([np.nan, np.inf, -3.4e38, -9999, -6, -5, -1]), [0, 0, 0, 0, 0, 0.2, 1]),
+        (np.float32([-3, -3]), [1, 1]),
+        (np.float32([0, np.nan]), [0, 0]),
+        (np.float32([np.nan]), [0]),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_deep_grey_is_scaled_to_its_range(tmp_path, values, expected):
+    Image.fromarray(values[None]).save(tmp_path / "in.tiff", tiffinfo={42113: "-9999"})  # GeoTIFF's gaps
+    np.testing.assert_allclose(_photo.load(tmp_path / "in.tiff")[0, 0], expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_200_megapixel_photograph_loads(tmp_path):
+    image, limit = Image.new("L", (16320, 12240), 51), Image.MAX_IMAGE_PIXELS
+    image.paste(255, (0, 0, 8160, 12240))
+    image.save(tmp_path / "in.jpg")
+    loaded = _photo.load(tmp_path / "in.jpg", 48)
+    assert loaded.shape == (3, 36, 48) and limit == Image.MAX_IMAGE_PIXELS
+    np.testing.assert_allclose(loaded[0, 0, [0, -1]], [1, 0.2])
+
+
+@pytest.mark.parametrize("side", [30_000, 60_000])
+def test_a_picture_past_the_limit_is_refused_by_its_header(tmp_path, side):
+    (tmp_path / "in.pgm").write_text(f"P5 {side} {side} 255 ")
+    with pytest.raises(ValueError, match="the limit is 536,870,912 pixels"):
+        _photo.load(tmp_path / "in.pgm")

@@ -10,7 +10,6 @@ from onnx_cases import all_nodes, assert_close, attention_case, roi_case, sessio
 
 import rtkernels.onnx
 from rtkernels.cli import main
-from rtkernels.onnx import _files
 
 
 @pytest.fixture
@@ -196,6 +195,38 @@ def test_in_place_with_external_weights(source):
     assert_close(session(source).run(None, feeds)[0], expected)
 
 
+@pytest.mark.parametrize("link", [None, "symlink_to", "hardlink_to"])
+def test_the_sources_weights_are_refused_as_the_target(source, target, capsys, link):
+    save_with_external_weights(source)
+    weights = source.with_name("model.onnx.data")
+    before = weights.read_bytes()
+    if link:
+        getattr(target, link)(weights)
+    assert main(["convert", str(source), str(target if link else weights)]) == 1
+    assert "would destroy the weights file 'model.onnx.data'" in capsys.readouterr().err
+    assert weights.read_bytes() == before and len(list(source.parent.iterdir())) == 2
+
+
+def test_a_private_model_stays_private_and_so_do_its_weights(source, target):
+    save_with_external_weights(source)
+    target.touch(0o600)
+    rtkernels.onnx.convert(source, target)
+    rtkernels.onnx.convert(target, target)
+    assert [path.stat().st_mode & 0o777 for path in target.parent.iterdir()] == [0o600] * 2
+
+
+@pytest.mark.parametrize("weights_beside_the_link", [False, True])
+def test_a_link_is_converted_in_place_and_opens_by_both_names(source, target, weights_beside_the_link):
+    feeds, expected = save_with_external_weights(source)
+    target.symlink_to("../in/model.onnx")
+    if weights_beside_the_link:
+        source.with_name("model.onnx.data").rename(target.with_name("model.onnx.data"))
+    assert rtkernels.onnx.convert(target, target) == 1
+    assert target.is_symlink()
+    for name in (source, target):
+        assert_close(session(name).run(None, feeds)[0], expected)
+
+
 def test_missing_or_short_weights(source, refused):
     save_with_external_weights(source)
     weights = source.with_name("model.onnx.data")
@@ -292,7 +323,7 @@ def test_a_full_disk_leaves_nothing_behind(source, refused, monkeypatch):
         if next(flushes, "full"):
             raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(_files, "_flush", flush)
+    monkeypatch.setattr("os.fsync", flush)
     refused("No space left")
 
 
