@@ -10,12 +10,12 @@ import numpy as np
 from matplotlib.patches import Arc, Polygon
 
 import rtkernels
-from rtkernels import _photo
+from rtkernels.testing.photo import load
 
 X, Y, WIDTH, HEIGHT, DEGREES = 290, 170, 300, 180, 30
 BLUE, YELLOW = "#00c2ff", "#ffd400"
 
-photo = _photo.load()
+photo = load()
 figure, axes = plt.subplots(2, 2, figsize=(9, 4.9), height_ratios=(3, 1.1), layout="constrained")
 for (above, below), clockwise in zip(axes.T, (False, True), strict=True):
     angle = math.radians(-DEGREES if clockwise else DEGREES)

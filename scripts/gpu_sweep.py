@@ -10,11 +10,10 @@ from collections.abc import Iterator
 
 import torch
 
-from rtkernels._bench import rows
-from rtkernels._measure.timing import Contest, Run, hold
-from rtkernels._measure.workloads import WORKLOADS
 from rtkernels.ops.tuning import LAUNCH
 from rtkernels.runtime import route
+from rtkernels.testing.operators import workload
+from rtkernels.testing.timing import Contest, Run, hold
 
 THREADS, LANES, UNROLL = (64, 128, 256, 512), (2, 4, 8, 16, 32), (1, 2, 4)
 # Parameter: its candidates, the workload that shows it, and whether it takes a backward pass.
@@ -46,11 +45,11 @@ def tuned(run: Run, parameter: str, value: int) -> Run:
 
 def sweep(device: str, seconds: float = 0.15) -> Iterator[tuple[str, dict[int, float]]]:
     """Each parameter with its candidates' times over the present value's, averaged over the dtypes."""
-    calls = {name: WORKLOADS[name]() for name in {workload for _, workload, _ in SPACE.values()}}
-    for parameter, (candidates, workload, training) in SPACE.items():
+    calls = {name: workload(name) for name in {name for _, name, _ in SPACE.values()}}
+    for parameter, (candidates, name, training) in SPACE.items():
         ratios: dict[int, list[float]] = {value: [] for value in (LAUNCH[parameter], *candidates)}
         for dtype in (torch.float32, torch.bfloat16):
-            run = rows.runner(rows.placed(calls[workload], device, dtype), training)
+            run = calls[name].on(device, dtype).runner(training)
             contest = Contest(
                 {str(value): tuned(run, parameter, value) for value in ratios}, torch.finfo(dtype).eps + 1e-5
             )

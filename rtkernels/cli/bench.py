@@ -16,9 +16,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from rtkernels._bench import DEFAULT_SUITES, SUITES
+import torch
+from tqdm import tqdm
+
 from rtkernels.cli import CommandError
+from rtkernels.cli.suites import SUITES
 from rtkernels.runtime.files import write_whole
+from rtkernels.testing.operators import records
+from rtkernels.testing.timing import Contest, Timing, hold
 
 _PACKAGES = (
     "torch numba cupy-cuda13x cupy-cuda12x torchvision mmcv torch-ms-deform-attn deformops "
@@ -35,29 +40,23 @@ _COLUMNS = {
 }
 
 
+def _operators_suites() -> list[str]:
+    return list(dict.fromkeys(record.suite for record in records().values() if record.suite))
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "only",
-        nargs="*",
-        metavar="NAME",
-        help=f"suites ({', '.join(SUITES)}) or the first words of rows; default: {' '.join(DEFAULT_SUITES)}",
-    )
+    usual = _operators_suites()
+    names = f"suites ({', '.join([*usual, *SUITES])}) or the first words of rows; default: {' '.join(usual)}"
+    parser.add_argument("only", nargs="*", metavar="NAME", help=names)
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
     parser.add_argument("--threads", type=int, help="default: torch's")
     parser.add_argument("--seconds", type=float, default=2.0, help="least time spent on a row (default: 2)")
-    parser.add_argument(
-        "--json",
-        nargs="?",
-        const="-",
-        metavar="FILE",
-        help="write the results to FILE, or print them in place of the table",
-    )
+    saving = "write the results to FILE as they come, or print them in place of the table"
+    parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help=saving)
     parser.add_argument("--list", action="store_true", help="list the rows and stop")
 
 
 def _machine(device: str) -> dict[str, Any]:
-    import torch
-
     processor, versions = platform.machine(), {}
     with contextlib.suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
@@ -68,14 +67,20 @@ def _machine(device: str) -> dict[str, Any]:
     return {"device": name, "threads": torch.get_num_threads(), "versions": versions}
 
 
+def _rows_of(suite: str, device: str) -> dict[str, Callable[[], Any]]:
+    if suite in SUITES:
+        return importlib.import_module(f"rtkernels.cli.suites.{suite}").contests(device)
+    own = [record.rows(device) for record in records().values() if record.suite == suite]
+    return {name: build for rows in own for name, build in rows.items()}
+
+
 def _chosen_rows(only: list[str], device: str) -> dict[str, Callable[[], Any]]:
-    rows, unmatched = {}, set(only)
-    for suite in DEFAULT_SUITES if not only else only if set(only) <= set(SUITES) else SUITES:
-        for name, build in importlib.import_module(f"rtkernels._bench.{suite}").contests(device).items():
-            matches = {word for word in only if word == suite or f"{name} ".startswith(f"{word} ")}
-            unmatched -= matches
-            if matches or not only:
+    rows, unmatched, suites = {}, set(only), [*_operators_suites(), *SUITES]
+    for suite in only if unmatched <= set(suites) else suites:
+        for name, build in _rows_of(suite, device).items():
+            if matches := {word for word in only if word == suite or f"{name} ".startswith(f"{word} ")}:
                 rows[name] = build
+                unmatched -= matches
     if unmatched:
         raise CommandError(f"no row for {', '.join(sorted(unmatched))} can run here; see --list")
     return rows
@@ -98,12 +103,19 @@ def _lines(row: dict[str, Any], device: str) -> str:
     return "\n".join(lines)
 
 
+def _measure(build: Callable[[], Any], device: str, seconds: float) -> dict[str, Any]:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # what peers print must not spoil the JSON
+            built = build()
+            timings, notes = (
+                (hold(built, device, seconds), built.notes) if isinstance(built, Contest) else (built, {})
+            )
+    except Exception as error:  # the other rows are still worth having
+        timings, notes = [Timing("rtkernels", problem=f"failed: {type(error).__name__}: {error}")], {}
+    return {"timings": [asdict(timing) for timing in timings], "notes": notes}
+
+
 def run(args: argparse.Namespace) -> int:
-    import torch
-    from tqdm import tqdm
-
-    from rtkernels._measure.timing import Contest, Timing, hold
-
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise CommandError("torch sees no CUDA device")
@@ -111,11 +123,10 @@ def run(args: argparse.Namespace) -> int:
         if args.threads < 1:
             raise CommandError(f"--threads is {args.threads}; expected at least 1")
         torch.set_num_threads(args.threads)
-    if args.json not in (None, "-") and (
-        Path(args.json).is_dir() or not os.access(Path(args.json).parent, os.W_OK)
-    ):
+    file = None if args.json in (None, "-") else Path(args.json)
+    if file and (file.is_dir() or not os.access(file.parent, os.W_OK)):
         raise CommandError(f"cannot write {args.json}")
-    rows = _chosen_rows(args.only, device)
+    rows = _chosen_rows(args.only or _operators_suites(), device)
     if args.list:
         print("\n".join(rows))
         return 0
@@ -126,25 +137,12 @@ def run(args: argparse.Namespace) -> int:
     show(_line("row", "contender", {key: heading for key, (heading, _) in _COLUMNS.items()}, "", device))
     for name, build in (progress := tqdm(rows.items(), leave=False, disable=None, unit="row")):
         progress.set_description(name)
-        notes: dict[str, float] = {}
-        try:
-            with contextlib.redirect_stdout(sys.stderr):  # what peers print must not spoil the JSON
-                built = build()  # a contest to hold, or timings already taken
-                timings, notes = (
-                    (hold(built, device, args.seconds), built.notes)
-                    if isinstance(built, Contest)
-                    else (built, {})
-                )
-        except Exception as error:  # the other rows are still worth having
-            timings = [Timing("rtkernels", problem=f"failed: {type(error).__name__}: {error}")]
-        built = None
-        report["rows"].append(
-            {"row": name, "timings": [asdict(timing) for timing in timings], "notes": notes}
-        )
+        report["rows"].append({"row": name, **_measure(build, device, args.seconds)})
+        text = json.dumps(report, indent=1).replace(": Infinity", ": null") + "\n"
+        # A pipe would keep every version, so it gets only the last.
+        if file and (file.is_file() or not file.exists() or len(report["rows"]) == len(rows)):
+            write_whole(file, text.encode())
         show(_lines(report["rows"][-1], device))
-    text = json.dumps(report, indent=1).replace(": Infinity", ": null") + "\n"
     if args.json == "-":
         print(text, end="")
-    elif args.json:
-        write_whole(args.json, text.encode())
     return int(any(row["timings"][0]["problem"] for row in report["rows"]))

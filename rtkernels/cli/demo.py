@@ -15,12 +15,11 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
 
 import rtkernels
-from rtkernels import _photo
-from rtkernels._bench.peers import grid_sample_attention
-from rtkernels._measure.timing import median_milliseconds, relative_error
-from rtkernels._measure.workloads import pixel_centres
 from rtkernels.cli import CommandError, _demo_picture
 from rtkernels.runtime.files import write_whole
+from rtkernels.testing.operators.attention import grid_sample_attention, pixel_centres
+from rtkernels.testing.photo import CREDIT, load
+from rtkernels.testing.timing import median_milliseconds, relative_error
 
 _SIDE, _CROP, _LEVELS = 480, (112, 152), 3
 _TOLERANCE = 1e-3
@@ -36,7 +35,7 @@ _BOXES = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("image", nargs="?", type=Path, help=f"default: {_photo.CREDIT}")
+    parser.add_argument("image", nargs="?", type=Path, help=f"default: {CREDIT}")
     about = "the picture, in the format that its extension names; default: %(default)s"
     parser.add_argument("-o", "--output", type=Path, default=Path("rtkernels-demo.png"), help=about)
 
@@ -87,7 +86,7 @@ def _by_reference(function: Callable[[Tensor], Any], photo: Tensor) -> Any:
 
 def _read(args: argparse.Namespace) -> Tensor:
     try:
-        photo = torch.from_numpy(_photo.load(args.image, _SIDE))[None]
+        photo = torch.from_numpy(load(args.image, _SIDE))[None]
     except ValueError as error:
         raise CommandError(error) from None
     if args.image and args.output.exists() and args.output.samefile(args.image):
@@ -121,7 +120,7 @@ def run(args: argparse.Namespace) -> int:
     _encoded(Image.new("RGB", (16, 16)), args.output)  # refuses a format before the work, not after
     photo = _read(args)
     photo = photo.to(device := _device())
-    print(f"Photograph: {args.image or _photo.CREDIT}, at {photo.shape[3]}x{photo.shape[2]} on {device}.")
+    print(f"Photograph: {args.image or CREDIT}, at {photo.shape[3]}x{photo.shape[2]} on {device}.")
     print("The first run compiles the kernels, which takes a few seconds.", flush=True)
     scene = _Scene(photo)
     found, expected = scene.run(photo), _by_reference(scene.run, photo.double())

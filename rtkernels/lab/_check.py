@@ -9,30 +9,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rtkernels._measure.verify import Failure, Verifier
-from rtkernels._measure.verify_backends import status
-from rtkernels._measure.verify_cases import Attention, Case, RoIAlign
-from rtkernels.lab._cpu_functions import bounds_checked
+from rtkernels.lab._candidate import Candidate
 from rtkernels.lab._display import Table, Tabular, progress
-from rtkernels.lab._function import Function, generic_positions
-from rtkernels.lab._inputs import workloads_for
-from rtkernels.lab._subject import Generated, Given, Subject
+from rtkernels.lab._function import Function
+from rtkernels.lab._inputs import Generated, Given, workloads_for
 from rtkernels.lab._variant import Variant
 from rtkernels.runtime import route
+from rtkernels.testing.backends import status
+from rtkernels.testing.cases import Case
+from rtkernels.testing.verify import Failure, Verifier
 
 _status = cache(status)
 _ODD_SIZES = (3, 31, 32, 33, 255, 256, 257, 1025)
-# Many samples on few pixels, for long enough that the host's threads collide.
-_CONTENTION: dict[str, Case] = {
-    "attention": Attention(topic="contention", queries=8000, heads=1),
-    "roi_align": RoIAlign(topic="contention", boxes=300, height=7, width=7),
-}
 
 
 class _Stage(NamedTuple):
     label: str
     backend: str
-    subject: Subject
+    candidate: Candidate
     races_only: bool = False  # the same code passed on one thread
 
 
@@ -63,37 +57,47 @@ class Report(Tabular):
         return Table(f"{self.name} {'passes' if self else 'FAILS'}", ["", *self._outcomes], rows, footnote)
 
 
-def _stages(subject: Subject, remarks: list[str]) -> list[_Stage]:
+def _bounds_checked(function: Any) -> Any:
+    """A Numba function again, on one thread and raising IndexError where it would overrun."""
+    import numba
+
+    if not isinstance(function, numba.core.dispatcher.Dispatcher):
+        return function
+    options = {key: value for key, value in function.targetoptions.items() if key != "nopython"}
+    return numba.njit(**options | {"parallel": False, "boundscheck": True})(function.py_func)
+
+
+def _stages(candidate: Candidate, remarks: list[str]) -> list[_Stage]:
     """The checked ways of running come first, so that a faulty kernel never reaches a GPU."""
-    given, stages = subject.given, []
+    given, stages = candidate.given, []
     is_variant = isinstance(given, Variant)
-    has_cuda = given._changes_cuda or not given._cpu_passes if is_variant else subject.ours
+    has_cuda = given._changes_cuda or not given._cpu_passes if is_variant else candidate.ours
     if is_variant and given._cpu_passes:
         checked = given._changed(
-            forward=bounds_checked(given._forward), backward=bounds_checked(given._backward)
+            forward=_bounds_checked(given._forward), backward=_bounds_checked(given._backward)
         )
-        stages.append(_Stage("cpu, bounds checked", "cpu", Subject(checked, subject.reference)))
-        stages.append(_Stage("cpu", "cpu", subject, bool(_is_parallel(given))))
+        parallel = any(
+            getattr(f, "targetoptions", {}).get("parallel") for f in (given._forward, given._backward)
+        )
+        stages.append(_Stage("cpu, bounds checked", "cpu", Candidate(checked, candidate.reference)))
+        stages.append(_Stage("cpu", "cpu", candidate, parallel))
     elif not isinstance(given, Function) and not (is_variant and given._changes_cuda):
-        stages.append(_Stage("cpu", "cpu", subject))
+        stages.append(_Stage("cpu", "cpu", candidate))
     if has_cuda or isinstance(given, Function):
         emulator = _status("emulator")
-        stages += [_Stage(name, name, subject) for name in ("emulator", "cuda") if _status(name).works]
+        stages += [_Stage(name, name, candidate) for name in ("emulator", "cuda") if _status(name).works]
         if not stages:
-            raise RuntimeError(f"there is no GPU to run {subject.name} on, and {emulator.remark}")
+            raise RuntimeError(f"there is no GPU to run {candidate.name} on, and {emulator.remark}")
         if not emulator.works:
             remarks.append(f"Overruns and races were not looked for: {emulator.remark}")
     return stages
 
 
-def _is_parallel(variant: Variant) -> bool:
-    functions = variant._forward, variant._backward
-    return any(getattr(function, "targetoptions", {}).get("parallel") for function in functions)
-
-
 def _run_case(stage: _Stage, case: Case, tolerance: float | None) -> Failure | None:
     call = case.call()
-    verifier = Verifier(stage.backend, stage.subject.function(call), stage.subject.oracle(call), tolerance)
+    verifier = Verifier(
+        stage.backend, stage.candidate.function(call), stage.candidate.oracle(call), tolerance
+    )
     failure = verifier.run(case)
     if failure and stage.races_only:
         return replace(failure, kind="race", message=f"{failure.message}, though it is right on one thread")
@@ -101,23 +105,23 @@ def _run_case(stage: _Stage, case: Case, tolerance: float | None) -> Failure | N
 
 
 def examine(
-    subject: Subject, cases: Sequence[Case], tolerance: float | None = None, gradients: bool = True
+    candidate: Candidate, cases: Sequence[Case], tolerance: float | None = None, gradients: bool = True
 ) -> Report:
     """Stops at the first failure."""
-    report = Report(subject.name)
-    stages, plan = _stages(subject, report._remarks), []
-    crowded = [_CONTENTION[family.name] for family in subject.families if family.name in _CONTENTION]
+    report = Report(candidate.name)
+    stages, plan = _stages(candidate, report._remarks), []
+    crowded = [case for record in candidate.records for case in record.kernels.contention]
     for stage in stages:
         on_host = stage.backend == "cpu" and any(other.races_only for other in stages)
         for case in [*cases, *(crowded if on_host else [])]:
-            suited = subject.suited(case, gradients)
-            if suited and (not case.order or stage.backend == "emulator" or not subject.ours):
+            suited = candidate.suited(case, gradients)
+            if suited and (not case.order or stage.backend == "emulator" or not candidate.ours):
                 outcomes = report._outcomes.setdefault(stage.label, {}).setdefault(case.topic, [])
                 plan.append((stage, suited, outcomes, len(outcomes)))
                 outcomes.append("not run")
     if not plan:
-        raise ValueError(f"none of the cases suits both {subject.name} and its reference")
-    with route.choose("auto", ""), progress(plan, f"checking {subject.name}") as steps:
+        raise ValueError(f"none of the cases suits both {candidate.name} and its reference")
+    with route.choose("auto", ""), progress(plan, f"checking {candidate.name}") as steps:
         for stage, case, outcomes, slot in steps:
             try:
                 report.failure = _run_case(stage, case, tolerance)
@@ -133,19 +137,16 @@ def examine(
     return report
 
 
-def _generated(subject: Subject, make: Callable[[int], Any]) -> list[Case]:
-    first = Generated(make=make, size=1, function=subject.operator)
+def _generated(candidate: Candidate, make: Callable[[int], Any]) -> list[Case]:
+    first = Generated(make=make, size=1, function=candidate.operator)
     cases: list[Case] = [first, replace(first, topic="empty inputs", size=0)]
     cases += [replace(first, topic="odd sizes", size=size) for size in _ODD_SIZES]
     cases.append(replace(first, topic="misaligned input", size=64, misaligned=True))
     cases.append(replace(first, topic="thread order", size=300, order=7))
-    generic = (0,) if subject.operator else generic_positions(subject.given)
+    generic = (0,) if candidate.operator else getattr(candidate.given, "_generic_positions", ())
     for dtype in (torch.float16, torch.bfloat16) if generic else ():
-        # A user's kernel may round more than once.
-        tolerance = 4 * torch.finfo(dtype).eps
-        cases.append(
-            replace(first, topic="other dtypes", size=33, dtype=dtype, generic=generic, tolerance=tolerance)
-        )
+        half = replace(first, topic="other dtypes", size=33, dtype=dtype, generic=generic)
+        cases.append(replace(half, tolerance=4 * torch.finfo(dtype).eps))  # it may round more than once
     return cases
 
 
@@ -169,15 +170,17 @@ def check(
     Returns:
         A report, which is true if all is well. A faulty kernel is a failure in it, not an exception.
     """
-    subject = Subject(variant, reference)
-    if not subject.families and (reference is None or inputs is None):
-        raise TypeError(f"{subject.name} is not a built-in operator, so check needs `reference` and `inputs`")
+    candidate = Candidate(variant, reference)
+    if not candidate.records and (reference is None or inputs is None):
+        raise TypeError(
+            f"{candidate.name} is not a built-in operator, so check needs `reference` and `inputs`"
+        )
     cases: list[Case]
     if inputs is None:
-        cases = [case for family in subject.families for case in family.cases]
+        cases = [case for record in candidate.records for case in record.cases]
     elif callable(inputs):
-        cases = _generated(subject, inputs)
+        cases = _generated(candidate, inputs)
     else:
-        workloads = workloads_for(inputs, subject.families, subject.operator)
+        workloads = workloads_for(inputs, candidate.records, candidate.operator)
         cases = [Given(topic=label, given=call) for label, calls in workloads.items() for call in calls]
-    return examine(subject, cases, tolerance)
+    return examine(candidate, cases, tolerance)

@@ -5,16 +5,14 @@ from __future__ import annotations
 import inspect
 import keyword
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rtkernels.lab._launcher import Arguments, Launcher
 from rtkernels.runtime.arrays import FLOATS, Array
-
-if TYPE_CHECKING:
-    from rtkernels.lab._kernel import Kernel
 
 
 class _Sized(NamedTuple):
@@ -36,61 +34,74 @@ def _expect_known(what: str, names: Sequence[str], known: Sequence[str]) -> None
             raise TypeError(f"{what} asks for {name!r}; expected some of {', '.join(known)}")
 
 
+def _check_rules(kernel: Launcher, rules: Mapping[str, Any], launch: Sequence[Any]) -> None:
+    """Each output has a rule and no input array has. A rule sees the inputs and the rules before it."""
+    names = [parameter.name for parameter in kernel._parameters]
+    _expect_known(f"a rule of {kernel.name}", list(rules), names)
+    for name, parameter in zip(names, kernel._parameters, strict=True):
+        if name in kernel._written and (name not in rules or parameter.dtype is None):
+            raise TypeError(
+                f"{kernel.name} writes {name}, which needs a type and a shape: {name}=lambda ...: shape. "
+                "An input's pointer must be const."
+            )
+        if parameter.pointer and parameter.const and name in rules:
+            raise TypeError(f"{name} is a const pointer, so {kernel.name} takes it as an input, with no rule")
+    known = [name for name in names if name not in rules]
+    for name, rule in rules.items():
+        _expect_known(f"the rule for {name}", _needs(rule), known)
+        known.append(name)
+    _expect_known("the launch shape", [name for rule in launch for name in _needs(rule)], known)
+
+
 class Function:
-    """See `Kernel.function`."""
+    """See `Kernel.function`. `launch` holds the rules for blocks, threads and shared bytes."""
 
     def __init__(
-        self, kernel: Kernel, rules: Mapping[str, Any], launch: Sequence[Any], backward: Any
+        self, kernel: Launcher, rules: Mapping[str, Any], launch: Sequence[Any], backward: Any
     ) -> None:
+        _check_rules(kernel, rules, launch)
         self.name = self.__name__ = kernel.name
-        self._kernel, self._backward = kernel, backward
-        parameters = {parameter.name: parameter for parameter in kernel._parameters}
-        _expect_known(f"a rule of {self.name}", list(rules), list(parameters))
-        self._inputs = [name for name in parameters if name not in rules]
-        self._outputs = kernel._written
-        for name in kernel._pointers:
-            if name in self._outputs and (name not in rules or parameters[name].dtype is None):
-                raise TypeError(
-                    f"{self.name} writes {name}, which needs a type and a shape: {name}=lambda ...: shape. "
-                    "An input's pointer must be const."
-                )
-            if name in rules and name not in self._outputs:
-                raise TypeError(
-                    f"{name} is a const pointer, so {self.name} takes it as an input, with no rule"
-                )
+        self._kernel, self._backward, self._outputs = kernel, backward, kernel._written
+        self._inputs = [parameter.name for parameter in kernel._parameters if parameter.name not in rules]
         self._rules = {name: (rule, _needs(rule)) for name, rule in rules.items()}
         self._launch = [(rule, _needs(rule)) for rule in launch]
-        known = list(self._inputs)
-        for name, (_, needs) in self._rules.items():
-            _expect_known(f"the rule for {name}", needs, known)
-            known.append(name)
-        _expect_known("the launch shape", [name for _, needs in self._launch for name in needs], known)
-        self._floats = [n for n in self._inputs if parameters[n].pointer and parameters[n].dtype in FLOATS]
-        self._backward_needs, self._differentiable = self._read_backward(list(parameters))
+        self._backward_needs, self._differentiable = ([], []) if backward is None else self._read_backward()
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         names = [f"{name}_" if keyword.iskeyword(name) else name for name in self._inputs]
         self.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
 
-    def _read_backward(self, parameters: list[str]) -> tuple[list[str], list[str]]:
+    def _read_backward(self) -> tuple[list[str], list[str]]:
         """The names that it takes, and the inputs that it gives a gradient."""
-        backward = self._backward
-        if backward is None:
-            return [], []
-        written = getattr(backward, "_written", None) or getattr(backward, "_outputs", None)
-        if hasattr(backward, "_parameters"):
-            needs = [p.name for p in backward._parameters if p.name not in backward._written]
+        backward, parameters = self._backward, self._kernel._parameters
+        possible = [
+            f"grad_{p.name}" for p in parameters if p.name in self._inputs and p.pointer and p.dtype in FLOATS
+        ]
+        if isinstance(backward, Launcher):
+            gives = backward._written
+            needs = [p.name for p in backward._parameters if p.name not in gives]
+        elif isinstance(backward, Function):
+            needs, gives = backward._inputs, backward._outputs
         else:
-            needs = backward._inputs if isinstance(backward, Function) else _needs(backward)
-        _expect_known("backward", needs, [*parameters, *(f"grad_{name}" for name in self._outputs)])
-        if written is None:
-            return needs, self._floats
-        _expect_known("backward's output", written, [f"grad_{name}" for name in self._floats])
-        return needs, [name.removeprefix("grad_") for name in written]
+            needs, gives = _needs(backward), possible
+        _expect_known(
+            "backward", needs, [*(p.name for p in parameters), *(f"grad_{n}" for n in self._outputs)]
+        )
+        _expect_known("backward's output", gives, possible)
+        return needs, [name.removeprefix("grad_") for name in gives]
+
+    @property
+    def _gradient_positions(self) -> tuple[int, ...]:
+        return tuple(i for i, name in enumerate(self._inputs) if name in self._differentiable)
+
+    @property
+    def _generic_positions(self) -> tuple[int, ...]:
+        """Of the arguments that may be of any floating-point dtype."""
+        return tuple(i for i, name in enumerate(self._inputs) if name in self._kernel._generic)
 
     def _run(self, inputs: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:
         """Every parameter's value, and the launch shape."""
         given = dict(zip(self._inputs, inputs, strict=True))
-        arguments = self._kernel._arguments(given)
+        arguments = Arguments(self._kernel, given)
         values, dtypes = arguments.values, {p.name: p.dtype for p in arguments.kernel.parameters}
 
         def apply(rule: Any, needs: list[str]) -> Any:
@@ -108,13 +119,11 @@ class Function:
         self._kernel._launch(arguments, *launch)
         return given, launch
 
-    def _gradients(
-        self, known: dict[str, Any], shapes: Mapping[str, Any], launch: list[Any]
-    ) -> dict[str, Any]:
+    def _gradients(self, known: dict[str, Any], shapes: dict[str, Any], launch: list[Any]) -> dict[str, Any]:
         backward = self._backward
         if backward is None:
             raise NotImplementedError(f"{self.name} has no backward; give .function() one")
-        if hasattr(backward, "_parameters"):
+        if isinstance(backward, Launcher):  # launched as the forward kernel was
             outputs = {f"grad_{name}": shapes[name] for name in self._differentiable}
             backward = Function(backward, outputs, launch, None)
         found = backward(*[known[name] for name in self._backward_needs])
@@ -155,6 +164,8 @@ def _shape(name: str, value: Any) -> tuple[int, ...]:
 
 
 class _Apply(torch.autograd.Function):
+    """Keeps only what the backward function asks for by name."""
+
     @staticmethod
     def forward(ctx: Any, function: Function, *inputs: Any) -> tuple[Tensor, ...]:
         values, ctx.launch = function._run(inputs)
@@ -176,17 +187,3 @@ class _Apply(torch.autograd.Function):
             if name not in gradients:
                 raise NotImplementedError(f"the backward of {function.name} gives no grad_{name}")
         return None, *(gradients[name] if name in wanted else None for name in function._inputs)
-
-
-def differentiable_positions(function: Callable[..., Any], candidates: Sequence[int]) -> tuple[int, ...]:
-    """Which of these arguments the function has a gradient for."""
-    if not isinstance(function, Function):
-        return tuple(candidates)
-    return tuple(i for i, name in enumerate(function._inputs) if name in function._differentiable)
-
-
-def generic_positions(function: Callable[..., Any]) -> tuple[int, ...]:
-    """The arguments that may be of any floating-point dtype."""
-    if not isinstance(function, Function):
-        return ()
-    return tuple(i for i, name in enumerate(function._inputs) if name in function._kernel._generic)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,18 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rtkernels._measure.workloads import WORKLOADS, Call, rotated_boxes
-from rtkernels.lab._operators import FAMILY_OF, Family
+import rtkernels
 from rtkernels.runtime import emulator
 from rtkernels.runtime.launch import Kernel
+from rtkernels.testing.calls import Call, listed
+from rtkernels.testing.cases import Case
+from rtkernels.testing.operators import functions, record_of, workload
+from rtkernels.testing.record import Record
 
-_WORKLOADS: dict[str, Callable[[], Call]] = {
-    **WORKLOADS,
-    "iou": lambda: Call("box_iou_rotated", (rotated_boxes(2048), rotated_boxes(2048, seed=1))),
-    "nms": lambda: Call("nms_rotated", (rotated_boxes(2048), rotated_boxes(2048, seed=1)[:, 0] / 1024, 0.1)),
-}
-_DIFFERENTIABLE = {
-    "ms_deform_attn": (0, 2, 3),
-    "ms_deform_attn_fused": (0, 2, 3, 4),
-    "roi_align_rotated": (0,),
-    "multi_level_roi_align_rotated": (0,),
-}
+
+def built_in_name(function: Any) -> str | None:
+    """The name of a public operator, given as itself or by name."""
+    return next((name for name in functions() if function in (name, getattr(rtkernels, name))), None)
 
 
 def as_tensor(argument: Any) -> Any:
@@ -41,39 +37,58 @@ def as_tensor(argument: Any) -> Any:
     return torch.from_dlpack(argument).clone() if hasattr(argument, "__dlpack__") else argument
 
 
-def make_call(function: str, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Call:
+def make_call(function: str, args: Sequence[Any]) -> Call:
     """`function` is empty for a user's own, all of whose floating-point arrays may have gradients."""
-    args, kwargs = tuple(map(as_tensor, args)), kwargs or {}
-    differentiable = _DIFFERENTIABLE.get(function, ())
-    if kwargs.get("box_grad") or (function == "box_iou_rotated" and args[3:4] == (True,)):
-        differentiable = (0, 1)
-    elif not function:
-        differentiable = tuple(
-            i for i, x in enumerate(args) if isinstance(x, Tensor) and x.is_floating_point()
-        )
-    return Call(function, args, kwargs, differentiable)
+    args = tuple(map(as_tensor, args))
+    if function:
+        return record_of(function).call(function, *args)
+    floats = tuple(i for i, x in enumerate(args) if isinstance(x, Tensor) and x.is_floating_point())
+    return Call("", args, {}, floats)
 
 
-def _public_call(operator: str, args: Sequence[Any]) -> Call:
-    """From a registered operator's arguments, without the route."""
-    if operator.startswith("ms_deform_attn"):
-        value, shapes, sizes, *rest = args
-        sizes = sizes if shapes is None else shapes.flatten().tolist()
-        levels = tuple(zip(sizes[::2], sizes[1::2], strict=True))
-        if operator == "ms_deform_attn_fused":
-            return make_call(operator, (value, levels, *rest))
-        locations, weights, points, method = rest
-        kwargs = {"points_per_level": points} if points else {}
-        kwargs |= {} if method == "bilinear" else {"method": method}
-        return make_call(operator, (value, levels, locations, weights), kwargs)
-    if operator == "roi_align_rotated":
-        features, rois, height, width, scales, *settings, finest_scale, box_grad = args
-        kwargs = {"box_grad": True} if box_grad else {}
-        if len(features) == 1:
-            return make_call(operator, (features[0], rois, (height, width), scales[0], *settings), kwargs)
-        args = list(features), rois, (height, width), scales, *settings
-        return make_call(f"multi_level_{operator}", args, kwargs | {"finest_scale": finest_scale})
-    return make_call(operator, args)
+class UsersCase(Case):
+    """Inputs of the user's, which are used as they come."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Given(UsersCase):
+    given: Call
+
+    def build(self, random: torch.Generator) -> Call:
+        return self.given
+
+    def smaller(self) -> Iterator[Case]:
+        """Each half of its queries or boxes."""
+        if self.given.function and (divisible := record_of(self.given.function).divisible):
+            axis, positions = divisible
+            for half in (0, 1) if self.given.args[positions[0]].shape[axis] > 1 else ():
+                yield replace(
+                    self, given=self.given.map(lambda x, half=half: x.chunk(2, axis)[half], positions)
+                )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Generated(UsersCase):
+    """What the user's function of a size gives. The arguments at `generic` are converted to `dtype`."""
+
+    varying = ("size",)
+
+    make: Callable[[int], Any]
+    size: int
+    function: str
+    generic: tuple[int, ...] = ()
+    # Each size is made once, since the user's function may draw on a generator that we cannot seed.
+    made: dict[int, Call] = field(default_factory=dict)
+
+    def build(self, random: torch.Generator) -> Call:
+        if self.size not in self.made:
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(self.size)
+                self.made[self.size] = make_call(self.function, listed(self.make(self.size)))
+        return self.made[self.size].map(lambda x: x.to(self.dtype), self.generic)
+
+    def __str__(self) -> str:
+        return f"size {self.size}: {super().__str__()}"
 
 
 class _Recorder(TorchFunctionMode):
@@ -84,8 +99,9 @@ class _Recorder(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         if getattr(function, "namespace", None) == "rtkernels":
             operator = function.name().removeprefix("rtkernels::")
-            if operator in FAMILY_OF:
-                self.calls.append(_public_call(operator, args[:-1]))
+            if record := functions().get(operator):
+                copies = [as_tensor(x) for x in args[:-1]]  # the last is the route
+                self.calls.append((record.captured or record.call)(operator, *copies))
         return result
 
 
@@ -99,66 +115,32 @@ def capture() -> Iterator[list[Call]]:
         yield recorder.calls
 
 
-def workloads_for(inputs: Any, families: Sequence[Family], function: str) -> dict[str, list[Call]]:
+def workloads_for(inputs: Any, records: Sequence[Record], function: str) -> dict[str, list[Call]]:
     """By label, the calls that are timed together. A tuple holds the arguments of `function`."""
     workloads: dict[str, list[Call]] = {}
     items = inputs if isinstance(inputs, list) else [inputs]
     for item in items:
         if isinstance(item, str):
-            if item not in _WORKLOADS:
-                raise ValueError(f"there is no workload {item!r}; expected one of {', '.join(_WORKLOADS)}")
-            workloads[item] = [call := _WORKLOADS[item]()]
-            if FAMILY_OF[call.function] not in families:
+            workloads[item] = [call := workload(item)]
+            if record_of(call.function) not in records:
                 raise ValueError(f"the workload {item!r} calls {call.function}, which is not being compared")
         elif isinstance(item, tuple):
-            workloads[f"inputs {len(workloads) + 1}" if len(items) > 1 else "inputs"] = [
-                make_call(function, item)
-            ]
+            label = f"inputs {len(workloads) + 1}" if len(items) > 1 else "inputs"
+            workloads[label] = [make_call(function, item)]
         elif not isinstance(item, Call):
             raise TypeError(
                 f"inputs holds a {type(item).__name__}; expected a workload's name, a tuple of arguments, "
                 "or captured calls"
             )
-        elif (family := FAMILY_OF.get(item.function)) in families or not (family or families):
-            workloads.setdefault(f"captured {family.name}" if family else "inputs", []).append(item)
+        elif (record := functions().get(item.function)) in records or not (record or records):
+            workloads.setdefault(f"captured {record.name}" if record else "inputs", []).append(item)
     if not workloads:
         raise ValueError(f"inputs holds no call of {function or 'this function'}")
     return workloads
 
 
-def runner(call: Call, function: Callable[..., Any] | None, backward: bool) -> Callable[[], Any]:
-    """Makes the call; with `backward`, gives the output and then the gradients."""
-    if not backward or not call.differentiable:
-        return partial(call.run, function)
-    call = call.map(lambda x: x.detach().requires_grad_(), call.differentiable)
-    incoming: list[Tensor] = []
-
-    @torch.enable_grad()
-    def step() -> list[Tensor]:
-        output = call.run(function)
-        outputs = list(output) if isinstance(output, (list, tuple)) else [output]
-        ends = [x for x in outputs if x.requires_grad]
-        if not incoming:
-            random = torch.Generator().manual_seed(2)
-            incoming.extend(torch.empty_like(x).copy_(torch.randn(x.shape, generator=random)) for x in ends)
-        return [*outputs, *torch.autograd.grad(ends, call.leaves(), incoming, materialize_grads=True)]
-
-    return step
-
-
 def launched_kernels(call: Call, function: Callable[..., Any] | None, backward: bool) -> list[Kernel]:
     """What a call would run in the emulator, without running it there."""
     with emulator.dry_run() as launches:
-        runner(call, function, backward)()
+        call.runner(backward, function)()
     return list(dict.fromkeys(kernel for kernel, _ in launches))
-
-
-def fewer_rows(call: Call) -> Iterator[Call]:
-    """Each half of a call's queries or boxes."""
-    family = FAMILY_OF.get(call.function)
-    if family is None or family.name not in ("attention", "roi_align"):
-        return
-    axis, positions = (1, tuple(range(2, len(call.args)))) if family.name == "attention" else (0, (1,))
-    if call.args[positions[0]].shape[axis] > 1:
-        for half in (0, 1):
-            yield call.map(lambda x, half=half: x.chunk(2, axis)[half], positions)  # type: ignore[misc]

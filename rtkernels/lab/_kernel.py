@@ -1,92 +1,20 @@
-"""A user's own CUDA kernel, launched on torch, CuPy or NumPy arrays."""
+"""A user's own CUDA kernel."""
 
 from __future__ import annotations
 
-import math
-import operator
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from rtkernels.lab._function import Function
-from rtkernels.lab._resources import Resources, compile_now
-from rtkernels.lab._sources import explained
-from rtkernels.runtime import launch, route
-from rtkernels.runtime.arrays import CPU, Array, from_dlpack
-from rtkernels.runtime.emulator import KernelFault
-from rtkernels.runtime.host import CupyHost, Host, NumpyHost
+from rtkernels.lab._launcher import FILE, Arguments, Launcher
+from rtkernels.lab._resources import Resources
 from rtkernels.runtime.source import C_TYPES
-from rtkernels.torch.bridge import TorchHost, view
-
-FILE = "kernel.cu"
-_GENERIC = "scalar_t"
-_MOST_SHARED_BYTES = 48 << 10  # beyond this a GPU wants an opt-in
-_COMMENT_OR_TEXT = r'//[^\n]*|/\*.*?\*/|extern\s+"C"\s+__global__|"(?:\\.|[^"\\\n])*"'
-_ENTRY = re.compile(r"__global__\s+(?:__launch_bounds__\s*\([^{;]*?\)\s*|void\s+){1,2}(\w+)\s*\(")
 
 
-def entries(source: str) -> list[str]:
-    code = re.sub(r"//[^\n]*|/\*.*?\*/", " ", source, flags=re.DOTALL)
-    return list(dict.fromkeys(_ENTRY.findall(code)))
-
-
-def _with_c_linkage(source: str) -> str:
-    pattern = re.compile(rf"({_COMMENT_OR_TEXT})|\b__global__\b", re.DOTALL)
-    return pattern.sub(lambda found: found[1] or 'extern "C" __global__', source)
-
-
-def _library(array: Any) -> str | None:
-    modules = {kind.__module__.partition(".")[0] for kind in type(array).__mro__}
-    return None if isinstance(array, np.generic) else min(modules & {"torch", "numpy", "cupy"}, default=None)
-
-
-def _dimensions(name: str, value: Any) -> tuple[int, ...]:
-    try:
-        sizes = tuple(map(operator.index, value if isinstance(value, (tuple, list)) else [value]))
-    except TypeError:
-        sizes = ()
-    if not 1 <= len(sizes) <= 3:
-        raise TypeError(f"{name} is {value!r}; expected an integer, or up to three")
-    return sizes
-
-
-class Arguments:
-    """One call's arguments by name, with arrays as `Array`s, and the host that those share."""
-
-    def __init__(self, kernel: Kernel, given: Mapping[str, Any]) -> None:
-        self.values = dict(given)
-        arrays = {name: given[name] for name in kernel._pointers if given.get(name) is not None}
-        self.library = next(map(_library, arrays.values()), "numpy")
-        for name, array in arrays.items():
-            if _library(array) is None or _library(array) != self.library:
-                raise TypeError(
-                    f"{kernel.name}, argument {name}: got a {type(array).__name__}; expected the "
-                    "pointers to be all torch tensors, all NumPy arrays or all CuPy arrays"
-                )
-            # No stream handshake: the launch is on the array's own library's stream.
-            self.values[name] = view(array.detach()) if self.library == "torch" else from_dlpack(array, -1)
-        devices = {name: self.values[name].device for name in arrays}
-        if len(set(devices.values())) > 1:
-            raise ValueError(f"{kernel.name}: the arrays are on {devices}; expected one device")
-        device = next(iter(devices.values()), CPU)
-        self.host: Host
-        if self.library == "torch":
-            self.host = TorchHost(device, "emulator" if device == CPU else "auto")
-        else:
-            self.host = NumpyHost("emulator") if device == CPU else CupyHost(device)
-        dtypes = [self.values[name].dtype for name in kernel._generic if name in arrays]
-        self.kernel = kernel._specialised(dtypes[0] if dtypes else "float32")
-
-    def native(self, name: str) -> Any:
-        """An array that the host allocated, as the caller's kind of array."""
-        array = self.values[name]
-        return array.owner if self.library == "torch" else self.host.native(array)  # type: ignore[attr-defined]
-
-
-class Kernel:
+class Kernel(Launcher):
     """A `__global__` function. Calling it launches it: on a GPU's arrays there, else in the emulator.
 
     Pointers take arrays of their own type, and the rest take numbers. The type name `scalar_t` follows
@@ -97,69 +25,6 @@ class Kernel:
         name: which kernel, if the source has several.
         macros: definitions to put before the source.
     """
-
-    def __init__(
-        self, source: str, name: str | None = None, *, macros: Mapping[str, object] | None = None
-    ) -> None:
-        names = entries(source)
-        if len(names) != 1 if name is None else name not in names:
-            found = ", ".join(names) or "no `__global__ void` function"
-            raise ValueError(
-                f"the source defines {found}; expected {name or 'one kernel, or a name to choose'}"
-            )
-        if re.search(r"template\s*<[^;{]*>\s*__global__", source):
-            raise ValueError(f"a kernel cannot be a template; use macros, or {_GENERIC} for the arrays' type")
-        self.name = name or names[0]
-        self._source, self._macros = str(source), dict(macros or {})
-        own = _GENERIC in self._macros or re.search(rf"(using|define)\s+{_GENERIC}\b|{_GENERIC}\s*;", source)
-        self._follows_dtype = _GENERIC in source and not own
-        self._kernels: dict[str, launch.Kernel] = {}
-        usual = self._specialised("float32")
-        compile_now([usual], {FILE: self._source})
-        self._parameters = usual.parameters
-        self._pointers = [p.name for p in self._parameters if p.pointer]
-        self._written = [p.name for p in self._parameters if p.pointer and not p.const]
-        wide = self._specialised("float64").parameters
-        self._generic = [a.name for a, b in zip(self._parameters, wide, strict=True) if a != b and a.pointer]
-
-    def _specialised(self, dtype: str) -> launch.Kernel:
-        dtype = dtype if self._follows_dtype else "float32"
-        if dtype not in self._kernels:
-            if dtype not in C_TYPES:
-                raise TypeError(f"{self.name}: {_GENERIC} cannot be {dtype}; expected {', '.join(C_TYPES)}")
-            macros = self._macros | ({_GENERIC: C_TYPES[dtype]} if self._follows_dtype else {})
-            text = f"{self._source} {macros}"
-            headers = [file for word, file in (("half", "fp16"), ("bfloat16", "bf16")) if word in text]
-            main = "".join(f"#include <cuda_{file}.h>\n" for file in headers) + f'#include "{FILE}"'
-            sources = {"main": main, FILE: _with_c_linkage(self._source)}
-            self._kernels[dtype] = launch.Kernel("main", self.name, macros, route.Variant(sources))
-        return self._kernels[dtype]
-
-    def _arguments(self, given: Mapping[str, Any]) -> Arguments:
-        return Arguments(self, given)
-
-    def _default_blocks(self, arguments: Arguments, threads: Any) -> int:
-        arrays = [arguments.values[name] for name in (*self._written, *self._pointers)]
-        size = next((array.size for array in arrays if array is not None), 1)
-        return launch.blocks_for(size, max(1, math.prod(_dimensions("threads", threads))))
-
-    def _launch(self, arguments: Arguments, blocks: Any, threads: Any, shared_bytes: int) -> None:
-        host, given = arguments.host, [arguments.values[p.name] for p in self._parameters]
-        blocks = self._default_blocks(arguments, threads) if blocks is None else blocks
-        shape = _dimensions("blocks", blocks), _dimensions("threads", threads)
-        if not 0 <= operator.index(shared_bytes) <= _MOST_SHARED_BYTES:
-            raise ValueError(f"shared_bytes is {shared_bytes}; the limit is {_MOST_SHARED_BYTES}")
-        for parameter, array in zip(self._parameters, given, strict=True):
-            if parameter.name in self._written and array is not None and array.read_only:
-                raise TypeError(f"{self.name}, argument {parameter.name}: got a read-only array to write to")
-        dense = [host.dense(x) if isinstance(x, Array) else x for x in given]
-        try:
-            arguments.kernel.launch(host, *shape, *dense, shared_bytes=shared_bytes)
-        except (launch.CompileError, KernelFault) as error:
-            raise explained(error, {FILE: self._source}) from None
-        for parameter, array, copy in zip(self._parameters, given, dense, strict=True):
-            if parameter.name in self._written and copy is not array:
-                host.copy(array, copy)
 
     def __call__(
         self,
@@ -180,7 +45,7 @@ class Kernel:
                     f"{self.name}, argument {name}: writing to a tensor that requires a gradient would go "
                     "unseen by autograd; use .function(), or torch.no_grad()"
                 )
-        self._launch(self._arguments(given), blocks, threads, shared_bytes)
+        self._launch(Arguments(self, given), blocks, threads, shared_bytes)
         for tensor in written.values():
             torch.autograd.graph.increment_version(tensor)
 

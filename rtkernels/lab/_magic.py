@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from rtkernels.lab._display import ipython
-from rtkernels.lab._kernel import Kernel, entries
+from rtkernels.lab._kernel import Kernel
+from rtkernels.lab._launcher import entries
 
 
 def load_ipython_extension(shell: Any) -> None:

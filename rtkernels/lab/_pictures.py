@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 import rtkernels
-from rtkernels import _photo
-from rtkernels._measure.workloads import Call
-from rtkernels.lab._cpu_functions import unfuse
 from rtkernels.lab._display import figure
 from rtkernels.lab._inputs import as_tensor, make_call
 from rtkernels.runtime import emulator
+from rtkernels.testing.calls import Call
+from rtkernels.testing.photo import load
+from rtkernels.testing.plain_forms import unfuse
 
 _MOST_CROPS = 8
 _MOST_DOTS = 2500  # of one box; more would only paint it over
@@ -25,7 +25,7 @@ _MOST_DOTS = 2500  # of one box; more would only paint it over
 
 def photo(path: str | os.PathLike[str] | None = None, longest_side: int | None = None) -> Tensor:
     """An image file as float32 [3, H, W], from 0 to 1. The default is a public-domain photograph."""
-    return torch.from_numpy(_photo.load(path, longest_side))
+    return torch.from_numpy(load(path, longest_side))
 
 
 def _on_cpu(array: Any) -> Tensor:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 import rtkernels
 from rtkernels.lab._display import require
-from rtkernels.lab._operators import FAMILY_OF
 from rtkernels.lab._profile import Profile
 from rtkernels.lab._scope import Scope
 from rtkernels.ops.sampling.filters import Filter
+from rtkernels.testing.operators import records
 
 _MOST_RADIUS = 8
 _BORDERS = ("zeros", "clamp", "wrap")
@@ -80,8 +80,8 @@ class Sampler(Scope):
             len(profile.steps), borders[0], borders[1], profile.cuda(), profile.traced, self._read
         )
         own_name = getattr(weight, "__name__", "<lambda>").replace("<lambda>", "sampler")
-        families = FAMILY_OF["ms_deform_attn"], FAMILY_OF["roi_align_rotated"]
-        super().__init__(name or own_name, families, {}, filter)
+        filtered = [record for record in records().values() if record.kernels.takes_filter]
+        super().__init__(name or own_name, filtered, {}, filter)
 
     def ms_deform_attn(
         self,

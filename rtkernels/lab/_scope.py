@@ -6,14 +6,16 @@ import functools
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, TypeVar
 
 import rtkernels
 from rtkernels.lab._inputs import launched_kernels, workloads_for
-from rtkernels.lab._operators import Family
 from rtkernels.lab._resources import Resources
 from rtkernels.runtime import route
 from rtkernels.runtime.launch import Kernel
+from rtkernels.testing.record import Record
+
+_Self = TypeVar("_Self", bound="Scope")
 
 
 class _Open(threading.local):
@@ -27,16 +29,18 @@ _open = _Open()
 class Scope:
     """Blocks nest. The inner one wins where both change the same thing."""
 
+    _operator = ""  # the public function that calling it runs, if it can be called
+
     def __init__(
         self,
         name: str,
-        families: tuple[Family, ...],
+        records: list[Record],
         passes: Mapping[str, Callable[..., Any]],
         filter: Any = None,
         edited: Mapping[str, str] | None = None,
     ) -> None:
         self.name = name
-        self._families, self._passes, self._filter, self._edited = families, passes, filter, edited or {}
+        self._records, self._passes, self._filter, self._edited = records, passes, filter, edited or {}
         self._keys: dict[str, str] = {}  # the enclosing block's -> ours within it
         self._key_within("")  # now, since torch.compile could not trace the registration
 
@@ -52,7 +56,7 @@ class Scope:
     def _block(self) -> route.choose:
         return route.choose(variant=self._key_within(route.current.route.partition("+")[2]))
 
-    def __enter__(self) -> Self:
+    def __enter__(self: _Self) -> _Self:
         _open.blocks.append(self._block())
         _open.blocks[-1].__enter__()
         return self
@@ -60,7 +64,7 @@ class Scope:
     def __exit__(self, *exception: object) -> None:
         _open.blocks.pop().__exit__(*exception)
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: Any) -> Scope:
         return self  # it never changes, and models that hold one get copied
 
     def _bound(self, function: str) -> Callable[..., Any]:
@@ -76,9 +80,9 @@ class Scope:
     def _kernels(self, inputs: Any = None) -> list[Kernel]:
         """The CUDA kernels, forward and backward, that these inputs need."""
         if inputs is None:
-            calls = [case.call() for family in self._families for case in family.typical]
+            calls = [case.call() for record in self._records for case in record.kernels.typical]
         else:
-            workloads = workloads_for(inputs, self._families, self._families[0].functions[0])
+            workloads = workloads_for(inputs, self._records, next(iter(self._records[0].functions)))
             calls = [call.on("cpu") for workload in workloads.values() for call in workload]
         with route.choose("emulator", self._key_within("")):
             return [kernel for call in calls for kernel in launched_kernels(call, None, True)]

@@ -10,8 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 import rtkernels
-from rtkernels.lab import _cpu_functions
-from rtkernels.lab._operators import FAMILY_OF, Family, built_in_name
+from rtkernels.lab._inputs import built_in_name
 from rtkernels.lab._resources import compile_now
 from rtkernels.lab._scope import Scope
 from rtkernels.lab._sources import Source, explained
@@ -21,6 +20,8 @@ from rtkernels.runtime.emulator import KernelFault
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import CompileError
 from rtkernels.runtime.source import CUDA_SRC, assemble
+from rtkernels.testing.operators import functions, record_of
+from rtkernels.testing.record import Kernels
 
 
 @cache
@@ -37,44 +38,61 @@ def _with(host: Host, backend: str, changes: route.Variant) -> Host:
     return other
 
 
-def _kernel_files(family: Family) -> list[str]:
-    return sorted(path.name for path in CUDA_SRC.glob(family.files))
+def _kernel_files(kernels: Kernels) -> list[str]:
+    return sorted(path.name for path in CUDA_SRC.glob(kernels.files))
 
 
-def _by_file(source: Any, family: Family) -> dict[str, str]:
+def _by_file(source: Any, kernels: Kernels) -> dict[str, str]:
     if isinstance(source, Mapping):
         if not all(isinstance(text, str) for text in source.values()):
             raise TypeError("source maps file names to something that is not text")
         return {file: str(text) for file, text in source.items()}
     if isinstance(source, (list, tuple)):
-        return {file: text for item in source for file, text in _by_file(item, family).items()}
+        return {file: text for item in source for file, text in _by_file(item, kernels).items()}
     if isinstance(source, Source):
         return {source.file: str(source)}
     if not isinstance(source, str):
         raise TypeError(
             f"source is a {type(source).__name__}; expected text, or a dict from file name to text"
         )
-    kernels = [file.removesuffix(".cu") for file in _kernel_files(family)]
-    found = {f"{name}.cu": source for name in kernels if re.search(rf"\b{name}\s*\(", source)}
+    names = [file.removesuffix(".cu") for file in _kernel_files(kernels)]
+    found = {f"{name}.cu": source for name in names if re.search(rf"\b{name}\s*\(", source)}
     if not found:
-        raise ValueError(f"source defines none of {', '.join(kernels)}; pass a header as {{file name: text}}")
+        raise ValueError(f"source defines none of {', '.join(names)}; pass a header as {{file name: text}}")
     return found
 
 
-def _refuse_what_has_no_effect(family: Family, changes: route.Variant) -> None:
-    text = "".join(assemble(file, {}, changes.sources) for file in _kernel_files(family))
+def _refuse_what_has_no_effect(function: str, kernels: Kernels, changes: route.Variant) -> None:
+    text = "".join(assemble(file, {}, changes.sources) for file in _kernel_files(kernels))
     files = sorted(set(re.findall(r'^#line 1 "(.+)"', text, re.MULTILINE)))
     for file in changes.sources:
         if file not in files:
-            raise ValueError(f"{family.functions[0]} does not use {file}; its files are {', '.join(files)}")
+            raise ValueError(f"{function} does not use {file}; its files are {', '.join(files)}")
     for macro in changes.macros:
         if not re.search(rf"\b{re.escape(macro)}\b", text):
-            raise ValueError(f"the source of {family.functions[0]} never mentions the macro {macro!r}")
-    names = [name for name in LAUNCH if name.startswith(family.launch_prefixes)]
+            raise ValueError(f"the source of {function} never mentions the macro {macro!r}")
+    names = [name for name in LAUNCH if name.startswith(kernels.launch_prefixes)]
     for name in changes.tuning:
         if name not in names:
             raise ValueError(f"unknown launch parameter {name!r}; expected one of {', '.join(names)}")
     launch_table(changes)
+
+
+def _cpu_passes(operator: str, kernels: Kernels, **given: Any) -> dict[str, Callable[..., Any]]:
+    """The user's forward and backward functions, each behind the adapter that gives it the plain form."""
+    found: dict[str, Callable[..., Any]] = {}
+    for which, function in given.items():
+        if function is None:
+            continue
+        if which not in kernels.plain_forms:
+            raise ValueError(f"{operator} takes no {which} function, only changes to its CUDA side")
+        key, adapter, parameters = kernels.plain_forms[which]
+        try:
+            inspect.signature(function).bind(*parameters.split(", "))
+        except TypeError:
+            raise TypeError(f"{which} must be a function of ({parameters})") from None
+        found[key] = partial(adapter, function)
+    return found
 
 
 class Variant(Scope):
@@ -104,26 +122,26 @@ class Variant(Scope):
     ) -> None:
         function = built_in_name(operator)
         if function is None:
-            raise TypeError(f"operator is {operator!r}; expected one of rtkernels' {', '.join(FAMILY_OF)}")
-        family = FAMILY_OF[function]
-        sources = {} if source is None else _by_file(source, family)
+            raise TypeError(f"operator is {operator!r}; expected one of rtkernels' {', '.join(functions())}")
+        kernels = record_of(function).kernels
+        sources = {} if source is None else _by_file(source, kernels)
         self._operator, self._forward, self._backward = function, forward, backward
         self._changes = route.Variant(sources, dict(macros or {}), dict(launch or {}))
-        _refuse_what_has_no_effect(family, self._changes)
+        _refuse_what_has_no_effect(function, kernels, self._changes)
         self._changes_cuda = bool(sources or macros or launch)
-        self._cpu_passes = _cpu_functions.passes(family, forward, backward)
-        passes = {key: partial(self._run_pass, family, key) for key in family.passes}
-        super().__init__(name or self._summary(), (family,), passes, edited=sources)
+        self._cpu_passes = _cpu_passes(function, kernels, forward=forward, backward=backward)
+        passes = {key: partial(self._run_pass, kernels, key) for key in kernels.passes}
+        super().__init__(name or self._summary(), [record_of(function)], passes, edited=sources)
         self.__signature__ = inspect.signature(getattr(rtkernels, function))
         if sources or macros:
             self._compile_changed_kernels()
 
     def _summary(self) -> str:
         settings = {**self._changes.macros, **self._changes.tuning}
-        functions = [getattr(f, "__name__", "function") for f in (self._forward, self._backward) if f]
+        names = [getattr(f, "__name__", "function") for f in (self._forward, self._backward) if f]
         parts = [f"edited {file}" for file in self._changes.sources]
         parts += [f"{name}={value}" for name, value in settings.items()]
-        return ", ".join(parts + functions) or "unchanged"
+        return ", ".join(parts + names) or "unchanged"
 
     def _compile_changed_kernels(self) -> None:
         """So that an error shows in the cell that made it. For a header or a macro, one kernel will do."""
@@ -132,15 +150,13 @@ class Variant(Scope):
         including = [kernel for kernel in kernels if any(f'"{file}"' in kernel.text for file in sources)]
         compile_now(edited or including[:1] or kernels[:1], sources)
 
-    def _run_pass(self, family: Family, key: str, host: Host, *arguments: Any) -> Any:
+    def _run_pass(self, kernels: Kernels, key: str, host: Host, *arguments: Any) -> Any:
         backend = host.backend
         if backend == "cpu" and self._changes_cuda and not self._cpu_passes:
             backend = "emulator"
         # Only this operator's passes see the changes, so another's kernels never get its macros.
-        host, run = (
-            _with(host, backend, self._changes),
-            _built_in_pass(family.package, backend, family.passes[key]),
-        )
+        host = _with(host, backend, self._changes)
+        run = _built_in_pass(kernels.package, backend, kernels.passes[key])
         if backend == "cpu" and key in self._cpu_passes:
             return self._cpu_passes[key](run, host, *arguments)
         try:
@@ -161,7 +177,7 @@ class Variant(Scope):
     @property
     def launch(self) -> dict[str, int]:
         """The operator's launch parameters, with this variant's values."""
-        prefixes = self._families[0].launch_prefixes
+        prefixes = self._records[0].kernels.launch_prefixes
         return {name: n for name, n in launch_table(self._changes).items() if name.startswith(prefixes)}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

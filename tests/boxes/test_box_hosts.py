@@ -11,8 +11,8 @@ from box_cases import assert_near, exact_iou, greedy, random_boxes
 import rtkernels
 import rtkernels.torch
 from rtkernels import box_iou_rotated, ext, nms_rotated
-from rtkernels._bench import boxes as benchmark
-from rtkernels._measure.timing import hold
+from rtkernels.testing.operators import iou, nms
+from rtkernels.testing.timing import hold
 
 BOXES, SCORES, LABELS = random_boxes(30, 30), torch.linspace(0, 1, 30), torch.arange(30) % 2
 IOUS = exact_iou(BOXES[:, None], BOXES)
@@ -143,10 +143,10 @@ def test_bad_arguments_are_named(name, call, error, message):
 
 def test_the_benchmarks_contenders_agree():
     for contest in (
-        benchmark._iou("cpu", 60, 60),
-        benchmark._nms("cpu", 60, True),
-        benchmark._loss("cpu", 60),
+        iou._contest("cpu", 60, 60),
+        nms._contest("cpu", 60, True),
+        iou._loss("cpu", 60),
     ):
         assert not any(timing.problem for timing in hold(contest, seconds=0))
-    overlapping = benchmark._boxes(2048, "cpu", overlapping=True)
+    overlapping = iou.rotated_boxes(2048, overlapping=True)
     assert box_iou_rotated(overlapping, overlapping).min() > 0

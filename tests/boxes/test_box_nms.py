@@ -8,12 +8,12 @@ from box_cases import AWKWARD_PAIRS, exact_iou, greedy, lattice_boxes, random_bo
 
 import rtkernels
 from rtkernels import box_iou_rotated, nms_rotated
-from rtkernels._measure.timing import peak_megabytes
-from rtkernels._measure.workloads import rotated_boxes
 from rtkernels.ops.boxes import cuda, rules
 from rtkernels.runtime import emulator, route
 from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.host import NumpyHost
+from rtkernels.testing.operators.iou import rotated_boxes
+from rtkernels.testing.timing import peak_megabytes
 
 SMALL_CHUNKS = route.register(route.Variant(tuning={"nms_chunk": 192}))
 

@@ -1,15 +1,18 @@
+import dataclasses
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import rtkernels
-from rtkernels._measure import timing, workloads
-from rtkernels._measure.timing import Contest, hold
 from rtkernels.cli import main
 from rtkernels.ops.tuning import LAUNCH
+from rtkernels.testing import timing
+from rtkernels.testing.operators import attention, records
+from rtkernels.testing.timing import Contest, hold
 
 
 def test_bench_writes_a_table_and_json(tmp_path, capsys):
@@ -58,7 +61,7 @@ def test_the_gpu_sweep_runs_in_the_emulator(monkeypatch):
     for name in set(space) - {"attention_forward_lanes"}:
         del space[name]
     monkeypatch.setitem(
-        workloads.WORKLOADS, "encoder", lambda: workloads.attention(((3, 3), (2, 2)), 1, None, heads=1)
+        attention.RECORD.workloads, "encoder", lambda: attention.realistic(((3, 3), (2, 2)), 1, None, heads=1)
     )
     monkeypatch.setattr(timing, "_TURN_SECONDS", 1e-9)
     with rtkernels.backend("emulator"):
@@ -68,3 +71,24 @@ def test_the_gpu_sweep_runs_in_the_emulator(monkeypatch):
         and set(ratios) == {4, 32}
         and np.isfinite(list(ratios.values())).all()
     )
+
+
+def test_the_rows_that_were_finished_survive_an_interruption(monkeypatch, tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    rows = {"first": lambda: Contest({"ours": lambda: torch.ones(1)}), "second": interrupt}
+    monkeypatch.setitem(records(), "iou", dataclasses.replace(records()["iou"], rows=lambda device: rows))
+    assert (
+        main(["bench", "boxes", "--device", "cpu", "--seconds", "0", "--json", str(tmp_path / "out")]) == 130
+    )
+    assert [row["row"] for row in json.loads((tmp_path / "out").read_text())["rows"]] == ["first"]
+
+
+def test_on_windows_there_is_a_time_but_no_memory_figure(monkeypatch):
+    contest = Contest({"ours": lambda: torch.ones(1)})
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        patch.setattr(timing.ctypes, "CDLL", len)  # as there, a TypeError for None
+        (found,) = hold(contest, seconds=0)
+    assert found.milliseconds > 0 and found.peak_megabytes is None

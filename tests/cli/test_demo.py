@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rtkernels import _photo
 from rtkernels.cli import demo, main
+from rtkernels.testing import photo
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def test_demo_explains_an_unreadable_file_in_one_line(small_demo, capsys, conten
     if content == "folder":
         Path("in.jpg").mkdir()
     elif content is not None:
-        whole = Path(_photo.__file__).with_name("coffee.jpg").read_bytes()
+        whole = Path(photo.__file__).with_name("coffee.jpg").read_bytes()
         Path("in.jpg").write_bytes(whole[:5000] if content == "truncated" else content)
     assert main(["demo", "in.jpg"]) == 1
     output = capsys.readouterr()
@@ -55,7 +55,7 @@ def test_demo_never_replaces_its_input(small_demo, capsys):
 def test_photo_modes(tmp_path, mode, colour, expected):
     Image.new(mode, (3, 2), colour).save(tmp_path / "in.tiff")
     np.testing.assert_allclose(
-        _photo.load(tmp_path / "in.tiff"), np.broadcast_to(np.reshape(expected, (3, 1, 1)), (3, 2, 3))
+        photo.load(tmp_path / "in.tiff"), np.broadcast_to(np.reshape(expected, (3, 1, 1)), (3, 2, 3))
     )
 
 
@@ -63,7 +63,7 @@ def test_photo_is_turned_upright_and_deep_grey_is_not_clipped(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # the camera was turned a quarter clockwise
     Image.fromarray(np.array([[0, 13107, 65535]], np.uint16)).save(tmp_path / "in.png", exif=exif)
-    np.testing.assert_allclose(_photo.load(tmp_path / "in.png")[0], [[0], [0.2], [1]])
+    np.testing.assert_allclose(photo.load(tmp_path / "in.png")[0], [[0], [0.2], [1]])
 
 
 @pytest.mark.parametrize(("name", "kind"), [("x.jpg", "JPEG"), ("x.TIF", "TIFF"), ("x", "PNG")])
@@ -94,7 +94,7 @@ def test_demo_refuses_at_once_a_format_that_it_cannot_write(small_demo, capsys, 
 @pytest.mark.filterwarnings("error")
 def test_deep_grey_is_scaled_to_its_range(tmp_path, values, expected):
     Image.fromarray(values[None]).save(tmp_path / "in.tiff", tiffinfo={42113: "-9999"})  # GeoTIFF's gaps
-    np.testing.assert_allclose(_photo.load(tmp_path / "in.tiff")[0, 0], expected)
+    np.testing.assert_allclose(photo.load(tmp_path / "in.tiff")[0, 0], expected)
 
 
 @pytest.mark.filterwarnings("error")
@@ -102,7 +102,7 @@ def test_a_200_megapixel_photograph_loads(tmp_path):
     image, limit = Image.new("L", (16320, 12240), 51), Image.MAX_IMAGE_PIXELS
     image.paste(255, (0, 0, 8160, 12240))
     image.save(tmp_path / "in.jpg")
-    loaded = _photo.load(tmp_path / "in.jpg", 48)
+    loaded = photo.load(tmp_path / "in.jpg", 48)
     assert loaded.shape == (3, 36, 48) and limit == Image.MAX_IMAGE_PIXELS
     np.testing.assert_allclose(loaded[0, 0, [0, -1]], [1, 0.2])
 
@@ -111,4 +111,4 @@ def test_a_200_megapixel_photograph_loads(tmp_path):
 def test_a_picture_past_the_limit_is_refused_by_its_header(tmp_path, side):
     (tmp_path / "in.pgm").write_text(f"P5 {side} {side} 255 ")
     with pytest.raises(ValueError, match="the limit is 536,870,912 pixels"):
-        _photo.load(tmp_path / "in.pgm")
+        photo.load(tmp_path / "in.pgm")

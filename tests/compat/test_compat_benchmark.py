@@ -2,8 +2,8 @@ import pytest
 import tiny_transformers
 from model_checks import operator_calls
 
-from rtkernels._bench import models
-from rtkernels._measure.timing import relative_error
+from rtkernels.cli.suites import models
+from rtkernels.testing.timing import relative_error
 
 
 @pytest.mark.parametrize("training", [False, True])

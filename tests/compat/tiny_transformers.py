@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from rtkernels._bench.models import disturb_attention
+from rtkernels.cli.suites.models import disturb_attention
 
 SIZE = 64
 STAGES = ["stage2", "stage3", "stage4"]

@@ -1,12 +1,13 @@
 """Inputs and Numba functions that several of the lab's tests use."""
 
+import dataclasses
 import math
 
 import numba
-import torch
 
 from rtkernels import lab
-from rtkernels._measure.verify_cases import Attention
+from rtkernels.testing.operators import records
+from rtkernels.testing.operators.attention import Attention
 
 ATTENTION = Attention(queries=9, placement="borders")
 STORE = "if (query.active)"  # the one line of built-in source that these tests rely on
@@ -21,8 +22,13 @@ def line_of(text, source):
 
 
 def gradients(call, function=None):
-    incoming = torch.linspace(-1, 1, call.run().numel()).view(call.run().shape)
-    return call.training_step(incoming, function)()
+    return [x.detach() for x in call.runner(True, function)()]
+
+
+def keep_cases(monkeypatch, name, wanted):
+    """Leaves an operator's record only some of its cases, to save time."""
+    record = records()[name]
+    monkeypatch.setitem(records(), name, dataclasses.replace(record, cases=[*filter(wanted, record.cases)]))
 
 
 @numba.njit

@@ -5,8 +5,9 @@ from lab_helpers import ATTENTION, before_the_store
 
 import rtkernels
 from rtkernels import lab
-from rtkernels._bench.peers import grid_sample_attention
-from rtkernels._measure.verify_cases import CASES, RoIAlign
+from rtkernels.testing.operators import records
+from rtkernels.testing.operators.attention import grid_sample_attention
+from rtkernels.testing.operators.roi_align import RoIAlign
 
 
 def rows_of(results):
@@ -17,7 +18,7 @@ def rows_of(results):
 def clock(monkeypatch):
     """Replaces the timer: each contender takes as long as its name is."""
     lengths = lambda runs, *_: {name: float(len(name)) for name in runs}  # noqa: E731
-    monkeypatch.setattr("rtkernels._measure.timing.median_milliseconds", lengths)
+    monkeypatch.setattr("rtkernels.testing.timing.median_milliseconds", lengths)
 
 
 def test_right_contenders_are_timed_and_wrong_ones_rejected():
@@ -75,7 +76,12 @@ def test_tune_builds_contenders_with_a_function_and_picks_the_fastest_right_one(
 
 
 def test_capture_replays_every_operator_on_copies():
-    cases = [case for family in CASES.values() for case in family if case.quick and case.topic != "borders"]
+    cases = [
+        case
+        for record in records().values()
+        for case in record.cases
+        if case.quick and case.topic != "borders"
+    ]
     originals = [case.call() for case in cases]
     with lab.capture() as calls:
         expected = [call.run() for call in originals]
@@ -100,7 +106,7 @@ def test_captured_calls_are_timed_by_operator(clock):
     [
         ([], {}, "nothing to time"),
         ([np.sin], {}, "needs `reference` and `inputs`"),
-        ([rtkernels.ms_deform_attn], {"inputs": "encodr"}, "expected one of encoder"),
+        ([rtkernels.ms_deform_attn], {"inputs": "encodr"}, "expected one of decoder"),
         ([rtkernels.ms_deform_attn], {"inputs": "nms"}, "not being compared"),
         ([rtkernels.ms_deform_attn], {"inputs": []}, "holds no call"),
         ([rtkernels.ms_deform_attn, rtkernels.nms_rotated], {}, "different operators"),

@@ -1,18 +1,13 @@
 """`check`, on variants that are broken on purpose."""
 
-import dataclasses
-import sys
-
 import pytest
 import torch
-from lab_helpers import ATTENTION, STORE, before_the_store, line_of
+from lab_helpers import ATTENTION, STORE, before_the_store, keep_cases, line_of
 
 import rtkernels
 from rtkernels import lab
-from rtkernels._bench.peers import grid_sample_attention
-from rtkernels._measure import verify_backends, verify_cases
-from rtkernels.cli import main
 from rtkernels.runtime import emulator
+from rtkernels.testing.operators.attention import grid_sample_attention
 
 
 @pytest.fixture(autouse=True)
@@ -69,8 +64,7 @@ def test_a_wrong_border_is_found():
 
 
 def test_a_fault_in_half_precision_alone_is_found(monkeypatch):
-    quick = [case for case in verify_cases.CASES["attention"] if case.quick]
-    monkeypatch.setitem(verify_cases.CASES, "attention", quick)
+    keep_cases(monkeypatch, "attention", lambda case: case.quick)
     failure = broken(before_the_store("if (sizeof(VALUE_T) == 2) sum.at[0] *= 1.01f;"))
     assert (failure.kind, failure.case.dtype) == ("wrong value", torch.float16)
 
@@ -88,7 +82,7 @@ def test_a_function_is_compared_with_the_operator_that_it_imitates():
 
 
 def test_the_users_reference_decides(monkeypatch):
-    monkeypatch.setitem(verify_cases.CASES, "attention", verify_cases.CASES["attention"][:8])
+    keep_cases(monkeypatch, "attention", lambda case: case.quick and case.dtype == torch.float32)
     clamped = lab.Variant(rtkernels.ms_deform_attn, macros={"BORDER_Y": "Border::clamp"})
     assert lab.check(clamped, grid_sample_attention).failure.case.topic == "borders"
     report = lab.check(clamped, lab.Sampler(lambda d: 1 - d, 1, ("zeros", "clamp")).ms_deform_attn)
@@ -106,38 +100,3 @@ def test_samples_on_pixel_centres_are_not_mistaken_for_faults():
 def test_a_report_escapes_its_text():
     report = lab.check(lab.Variant("ms_deform_attn", name="<b>"), inputs=ATTENTION.call())
     assert "&lt;b&gt; passes" in report._repr_html_()
-
-
-def test_the_command_verifies_every_operator_on_each_backend(capsys):
-    assert main(["check"]) == 0
-    printed = capsys.readouterr().out
-    operators = [name for name in rtkernels.__all__ if name.islower() and name != "backend"]
-    for operator in operators:
-        assert printed.count(f"  {operator:<31} agrees") == (3 if torch.cuda.is_available() else 2)
-    assert "cuda: " in printed
-
-
-def test_the_command_says_how_to_mend_a_backend_and_still_succeeds(monkeypatch, capsys, tmp_path):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(emulator.build, "_folder", lambda: tmp_path)
-    monkeypatch.setattr(emulator.build, "scheduler", emulator.build._scheduler_path.__wrapped__)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr(verify_backends.cuda, "load_cupy", verify_backends.cuda.load_cupy.__wrapped__)
-    assert main(["check", "emulator", "cuda"]) == 0
-    printed = capsys.readouterr().out
-    assert "install g++" in printed
-    assert "pip install cupy-cuda1" in printed
-
-
-def test_the_command_fails_for_a_wrong_result_or_a_broken_cpu(monkeypatch, capsys):
-    monkeypatch.setattr(verify_cases, "CASES", {"attention": [dataclasses.replace(ATTENTION, quick=True)]})
-    monkeypatch.setattr("rtkernels.ops.attention.cuda.forward", lambda host, call, out: out.numpy().fill(1))
-    assert main(["check", "emulator"]) == 1
-    assert "IS WRONG" in capsys.readouterr().out
-    for module in ("cuda", "cpu"):
-        monkeypatch.setattr(f"rtkernels.ops.attention.{module}.forward", lambda *_: 1 / 0)
-    assert main(["check", "emulator"]) == 0
-    assert main(["check", "cpu"]) == 1
-    assert "cannot run" in capsys.readouterr().out
-    assert main(["check", "gpu"]) == 1

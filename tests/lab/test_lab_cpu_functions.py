@@ -10,8 +10,11 @@ from lab_helpers import ATTENTION, corners
 
 import rtkernels
 from rtkernels import lab
-from rtkernels._measure.verify import Verifier
-from rtkernels._measure.verify_cases import Attention, Overlap, RoIAlign
+from rtkernels.testing.operators import records
+from rtkernels.testing.operators.attention import Attention
+from rtkernels.testing.operators.iou import Overlap
+from rtkernels.testing.operators.roi_align import RoIAlign
+from rtkernels.testing.verify import Verifier
 
 
 def taps(shapes, locations):
@@ -112,7 +115,7 @@ def test_check_calls_it_a_race_when_only_the_parallel_function_is_wrong(monkeypa
 
     # A real race shows only when threads happen to collide, so these two stand in for one.
     parallel.targetoptions = {"parallel": True}
-    monkeypatch.setattr("rtkernels.lab._check.bounds_checked", lambda function: function and forward)
-    monkeypatch.setattr("rtkernels.lab._check._CONTENTION", {})
+    monkeypatch.setattr("rtkernels.lab._check._bounds_checked", lambda function: function and forward)
+    monkeypatch.setitem(vars(records()["attention"].kernels), "contention", ())
     variant = lab.Variant(rtkernels.ms_deform_attn, forward=parallel)
     assert lab.check(variant, inputs=ATTENTION.call()).failure.kind == "race"

@@ -6,7 +6,7 @@ from PIL import Image
 
 import rtkernels
 from rtkernels import lab
-from rtkernels._measure.verify_cases import Attention
+from rtkernels.testing.operators.attention import Attention
 
 
 @pytest.mark.parametrize(("aligned", "clockwise"), [(True, False), (False, True)])

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import sympy
 import torch
-from lab_helpers import ATTENTION, gradients
+from lab_helpers import ATTENTION, gradients, keep_cases
 from torch.nn.functional import grid_sample
 
 import rtkernels
 from rtkernels import lab
-from rtkernels._bench.filters import cubic
-from rtkernels._measure.verify_cases import Attention, RoIAlign
+from rtkernels.cli.suites.filters import cubic
+from rtkernels.testing.operators.attention import Attention
+from rtkernels.testing.operators.roi_align import RoIAlign
 
 
 def bicubic_attention(value, levels, locations, weights, padding="zeros"):
@@ -86,10 +87,8 @@ def test_roi_align_is_the_mean_of_bicubic_samples(device):
     ("operator", "border"), [("ms_deform_attn", "wrap"), ("roi_align_rotated", ("wrap", "clamp"))]
 )
 def test_check_passes_a_wide_filter_with_a_corner_between_pixels(operator, border, monkeypatch):
-    from rtkernels._measure.verify_cases import CASES
-
-    for family in ("attention", "roi_align"):
-        monkeypatch.setitem(CASES, family, [c for c in CASES[family] if c.quick and c.dtype == torch.float32])
+    for name in ("attention", "roi_align"):
+        keep_cases(monkeypatch, name, lambda case: case.quick and case.dtype == torch.float32)
     spline = lab.Sampler(
         lambda d: sympy.Piecewise((0.75 - d**2, d < 0.5), ((d - 1.5) ** 2 / 2, True)), 1.5, border
     )

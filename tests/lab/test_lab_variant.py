@@ -10,9 +10,10 @@ from lab_helpers import ATTENTION, before_the_store, gradients, line_of
 
 import rtkernels
 from rtkernels import lab
-from rtkernels._measure.verify_cases import Overlap, RoIAlign
 from rtkernels.lab import _resources
 from rtkernels.runtime import emulator, route
+from rtkernels.testing.operators.iou import Overlap
+from rtkernels.testing.operators.roi_align import RoIAlign
 
 
 @pytest.fixture(scope="module")

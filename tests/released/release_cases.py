@@ -36,7 +36,10 @@ def signatures():
     for package in packages:
         for name in getattr(package, "__all__", ()):
             public = getattr(package, name)
-            members = vars(public) if isinstance(public, type) else {"": public}
+            members = {"": public}
+            if isinstance(public, type):  # with what it inherits from our own classes
+                ours = [base for base in public.__mro__[::-1] if base.__module__.startswith("rtkernels")]
+                members = {key: member for base in ours for key, member in vars(base).items()}
             found[f"{package.__name__}.{name}"] = []
             for key, member in members.items():
                 if inspect.isfunction(member) and (key == "__init__" or not key.startswith("_")):

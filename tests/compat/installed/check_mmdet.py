@@ -8,7 +8,7 @@ from mmcv.ops import multi_scale_deform_attn
 from mmengine.optim import build_optim_wrapper
 from model_checks import assert_same_gradients
 
-from rtkernels._bench.models import disturb_attention
+from rtkernels.cli.suites.models import disturb_attention
 
 BOXES = torch.tensor([[10.0, 12, 60, 50], [64, 30, 120, 90]])
 SMALL = tiny_detectors.SMALL_RESNET | {

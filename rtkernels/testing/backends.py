@@ -38,17 +38,19 @@ def _emulator() -> Status:
     return Status(True, "runs the CUDA source on the CPU")
 
 
+def has_gpu() -> bool:
+    """One of NVIDIA's, whether or not CuPy works. ROCm's torch calls its own devices "cuda" too."""
+    return torch.cuda.is_available() and not torch.version.hip
+
+
 def _cuda() -> Status:
-    if not torch.cuda.is_available():
+    if not has_gpu():
         if torch.version.cuda is None:
             return Status(
                 False, "this torch was built without CUDA. With an NVIDIA GPU, install a CUDA build."
             )
-        return Status(
-            False,
-            f"torch (CUDA {torch.version.cuda}) sees no GPU. If there is one, check the driver with "
-            "`nvidia-smi`, and CUDA_VISIBLE_DEVICES.",
-        )
+        advice = "If there is one, check the driver with `nvidia-smi`, and CUDA_VISIBLE_DEVICES."
+        return Status(False, f"torch (CUDA {torch.version.cuda}) sees no GPU. {advice}")
     builds = sorted(set(importlib.metadata.packages_distributions().get("cupy", [])))
     if len(builds) > 1:
         return Status(False, f"{' and '.join(builds)} overwrite each other. Uninstall all, then install one.")

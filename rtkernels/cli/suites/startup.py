@@ -12,15 +12,15 @@ from functools import partial
 from pathlib import Path
 
 import rtkernels
-from rtkernels._measure.timing import Timing
+from rtkernels.testing.timing import Timing
 
 _PROGRAM = """
 import sys, time, numba, torch, rtkernels
-from rtkernels._measure.workloads import WORKLOADS
-workload, device = sys.argv[1:]
+from rtkernels.testing.operators import workload
+name, device = sys.argv[1:]
 if device != "cpu":
     import cupy
-call = WORKLOADS[workload]().map(lambda x: x.to(device))
+call = workload(name).on(device)
 start = time.perf_counter()
 call.run().flatten()[0].item()
 print(time.perf_counter() - start)
@@ -30,12 +30,9 @@ print(time.perf_counter() - start)
 def _first_call(workload: str, device: str) -> list[Timing]:
     with tempfile.TemporaryDirectory() as cache:
         paths = [str(Path(rtkernels.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = {
-            **os.environ,
-            "NUMBA_CACHE_DIR": cache,
-            "CUPY_CACHE_DIR": cache,
-            "PYTHONPATH": os.pathsep.join(paths),
-        }
+        environment = dict(
+            os.environ, NUMBA_CACHE_DIR=cache, CUPY_CACHE_DIR=cache, PYTHONPATH=os.pathsep.join(paths)
+        )
         command = [sys.executable, "-c", _PROGRAM, workload, device]
         cold, *warm = (float(subprocess.check_output(command, env=environment)) * 1e3 for _ in range(4))
     return [Timing("empty cache", cold), Timing("filled cache", statistics.median(warm))]

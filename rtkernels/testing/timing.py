@@ -7,6 +7,7 @@ import ctypes
 import math
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -80,6 +81,8 @@ def peak_megabytes(run: Run, device: str) -> float | None:
         before = torch.cuda.memory_allocated(device)
         run()
         return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+    if sys.platform != "linux":
+        return None
     try:
         with contextlib.suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages unseen
@@ -164,14 +167,9 @@ def hold(contest: Contest, device: str = "cpu", seconds: float = 2.0) -> list[Ti
     medians = median_milliseconds(sound, device, seconds)
     queued = {} if device == "cpu" else gpu_milliseconds(sound, medians, device)
     for timing in timings:
-        if timing.name in queued:
-            timing.gpu_milliseconds, timing.gpu_ratio = (
-                queued[timing.name],
-                queued[timing.name] / queued[baseline],
-            )
-        if not timing.problem:
-            timing.milliseconds, timing.ratio = medians[timing.name], medians[timing.name] / medians[baseline]
-            timing.peak_megabytes = peak_megabytes(
-                contest.unpooled.get(timing.name, sound[timing.name]), device
-            )
+        if (name := timing.name) in sound:
+            timing.milliseconds, timing.ratio = medians[name], medians[name] / medians[baseline]
+            timing.peak_megabytes = peak_megabytes(contest.unpooled.get(name, sound[name]), device)
+        if name in queued:
+            timing.gpu_milliseconds, timing.gpu_ratio = queued[name], queued[name] / queued[baseline]
     return timings

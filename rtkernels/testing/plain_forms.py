@@ -6,14 +6,11 @@ form, uneven points, pyramids and half types are brought to that form here, so a
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from rtkernels.lab._operators import Family
 from rtkernels.ops.attention.rules import Call
 from rtkernels.ops.roi_align import rules as roi_rules
 from rtkernels.runtime.arrays import Array, compute_dtype
@@ -164,44 +161,17 @@ def _iou_forward(
 
 _ATTENTION = "value, spatial_shapes, locations, weights"
 _POOLING = "rois, spatial_scale, sampling_ratio, aligned, clockwise"
-# The family and pass -> its key, its adapter, and the parameters of the user's function.
-_ADAPTERS: dict[tuple[str, str], tuple[str, Function, str]] = {
-    ("attention", "forward"): ("attention_forward", _attention_forward, f"{_ATTENTION}, out"),
-    ("attention", "backward"): (
+# For a record: "forward" or "backward" -> the pass's key, its adapter, and the user's function's parameters.
+ATTENTION = {
+    "forward": ("attention_forward", _attention_forward, f"{_ATTENTION}, out"),
+    "backward": (
         "attention_backward",
         _attention_backward,
         f"{_ATTENTION}, grad_out, grad_value, grad_locations, grad_weights",
     ),
-    ("roi_align", "forward"): ("roi_align_forward", _roi_forward, f"input, {_POOLING}, out"),
-    ("roi_align", "backward"): ("roi_align_backward", _roi_backward, f"grad_out, {_POOLING}, grad_input"),
-    ("iou", "forward"): ("box_iou", _iou_forward, "bboxes1, bboxes2, iof, clockwise, out"),
 }
-
-
-def passes(family: Family, forward: Function | None, backward: Function | None) -> dict[str, Function]:
-    """By key, functions of the built-in pass and its arguments."""
-    found: dict[str, Function] = {}
-    for which, function in (("forward", forward), ("backward", backward)):
-        if function is None:
-            continue
-        if (family.name, which) not in _ADAPTERS:
-            raise ValueError(
-                f"{family.functions[0]} takes no {which} function, only changes to its CUDA side"
-            )
-        key, adapter, parameters = _ADAPTERS[family.name, which]
-        try:
-            inspect.signature(function).bind(*parameters.split(", "))
-        except TypeError:
-            raise TypeError(f"{which} must be a function of ({parameters})") from None
-        found[key] = partial(adapter, function)
-    return found
-
-
-def bounds_checked(function: Any) -> Any:
-    """A Numba function again, on one thread and raising IndexError where it would overrun."""
-    import numba
-
-    if not isinstance(function, numba.core.dispatcher.Dispatcher):
-        return function
-    options = {key: value for key, value in function.targetoptions.items() if key != "nopython"}
-    return numba.njit(**options | {"parallel": False, "boundscheck": True})(function.py_func)
+ROI_ALIGN = {
+    "forward": ("roi_align_forward", _roi_forward, f"input, {_POOLING}, out"),
+    "backward": ("roi_align_backward", _roi_backward, f"grad_out, {_POOLING}, grad_input"),
+}
+IOU = {"forward": ("box_iou", _iou_forward, "bboxes1, bboxes2, iof, clockwise, out")}

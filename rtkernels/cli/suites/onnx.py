@@ -6,7 +6,6 @@ import contextlib
 import io
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,13 +14,14 @@ import torch
 from torch import Tensor
 
 import rtkernels.onnx
-from rtkernels._bench import peers
-from rtkernels._measure.timing import Contest, Run
-from rtkernels._measure.workloads import WORKLOADS, Call
 from rtkernels.runtime.host import default_threads
+from rtkernels.testing.calls import Call
+from rtkernels.testing.operators import workload
+from rtkernels.testing.operators.attention import grid_sample_attention
+from rtkernels.testing.rows import optional
+from rtkernels.testing.timing import Contest, Run
 
 _NATIVE = "native node"
-_ROWS = {name: name for name in ("encoder", "decoder", "rt-detr", "rf-detr")} | {"roi": "roi-nchw"}
 
 
 def _grid_sample_roi_align(features: Tensor, rois: Tensor, size: int, scale: float, ratio: int) -> Tensor:
@@ -57,11 +57,11 @@ class _Model(torch.nn.Module):
 
 
 def _export(call: Call, form: str, function: Callable[..., Tensor] | None = None) -> bytes:
-    tensors = tuple(x for x in call.args if isinstance(x, Tensor))
     file: Any = io.BytesIO()
     # Both exporters write the same nodes for our operators, and the older one is much the quicker.
-    with rtkernels.onnx.export_as(form), warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(_Model(call, function), tensors, file, dynamo=False)
+    with rtkernels.onnx.export_as(form), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(_Model(call, function), tuple(call.tensors()), file, dynamo=False)
     return file.getvalue()
 
 
@@ -80,26 +80,32 @@ def _runner(model: bytes, arrays: list[np.ndarray], native: bool, pooled: bool) 
     return lambda: session.run(None, feeds)[0]
 
 
-def _contest(workload: str) -> Contest:
-    call, models = WORKLOADS[workload](), {}
+def compare(call: Call) -> Contest:
+    models = {}
     with contextlib.suppress(RuntimeError):  # not on every platform
         rtkernels.onnx.get_onnxruntime_op_path()
         models[_NATIVE] = _export(call, "mmdeploy")
-    usual = peers.grid_sample_attention if call.function == "ms_deform_attn" else _grid_sample_roi_align
+    usual = grid_sample_attention if call.function == "ms_deform_attn" else _grid_sample_roi_align
     models["standard ONNX"] = _export(call, "standard")
     models["standard ONNX, no Loop"] = _export(call, "no-loop")
     models["GridSample graph"] = _export(call, "standard", usual)
 
-    direct = replace(call, args=tuple(x.numpy() if isinstance(x, Tensor) else x for x in call.args))
-    arrays = [x for x in direct.args if isinstance(x, np.ndarray)]
+    arrays = [x.numpy() for x in call.tensors()]
     timed, unpooled = (
         {name: _runner(model, arrays, name == _NATIVE, pooled) for name, model in models.items()}
         for pooled in (True, False)
     )
-    return Contest({"rtkernels, direct call": direct.run, **timed}, unpooled=unpooled)
+    return Contest({"rtkernels, direct call": call.map(Tensor.numpy).run, **timed}, unpooled=unpooled)
+
+
+def _contest(name: str) -> Contest:
+    return compare(workload("roi-nchw" if name == "roi" else name))
 
 
 def contests(device: str) -> dict[str, Callable[[], Contest]]:
-    if device != "cpu" or not (peers.optional("onnx") and peers.optional("onnxruntime")):
+    if device != "cpu" or not (optional("onnx") and optional("onnxruntime")):
         return {}
-    return {f"onnx {name}": partial(_contest, workload) for name, workload in _ROWS.items()}
+    return {
+        f"onnx {name}": partial(_contest, name)
+        for name in ("encoder", "decoder", "rt-detr", "rf-detr", "roi")
+    }

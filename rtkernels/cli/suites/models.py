@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from rtkernels._measure.timing import Contest, Run
 from rtkernels.compat import patch
+from rtkernels.testing.timing import Contest, Run
 
 HEIGHT, WIDTH = 512, 768
 _OBJECTS = 5

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rtkernels._measure.timing import median_milliseconds
-from rtkernels._measure.workloads import Call
 from rtkernels.runtime.cpu import simd
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer
+from rtkernels.testing.calls import Call
+from rtkernels.testing.timing import median_milliseconds
 
 _L1_FLOATS, _SUMS, _LANES, _PASSES = 3072, 12, 8, 2000
 
@@ -53,13 +53,12 @@ def memory_bytes_per_millisecond(device: str) -> float:
     return 2 * source.nbytes / median_milliseconds({"": lambda: destination.copy_(source)}, device, 0.3)[""]
 
 
-def floor_notes(call: Call, taps_per_output: int, training: bool, device: str) -> dict[str, float]:
+def floor_notes(call: Call, taps_per_output: int, training: bool) -> dict[str, float]:
     """Each array moved once (of the features, only the pixels read), and each tap loaded once a pass."""
-    output = call.run()
-    maps = call.args[0] if isinstance(call.args[0], list) else [call.args[0]]
-    gradients = call.training_step(torch.ones_like(output))()[1:]
+    output, *gradients = call.runner(backward=True)()
+    maps, device = call.tensors((0,)), output.device.type
     read = sum(int(g.count_nonzero()) * g.element_size() for g in gradients[: len(maps)])
-    others = sum(x.nbytes for x in call.args[1:] if isinstance(x, torch.Tensor))
+    others = sum(x.nbytes for x in call.tensors()[len(maps) :])
     moved, passes = read + others + output.nbytes, 1
     if training:
         rereads = len(gradients) > len(maps)  # coordinates have gradients, which need the features again

@@ -1,1 +1,0 @@
-"""Workloads, timing and verification, shared by the command line and the lab."""

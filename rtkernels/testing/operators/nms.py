@@ -1,0 +1,75 @@
+"""Rotated NMS: its cases, workloads and peers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from rtkernels.testing import rows
+from rtkernels.testing.calls import Call
+from rtkernels.testing.cases import Case
+from rtkernels.testing.operators.iou import crowded_boxes, rotated_boxes
+from rtkernels.testing.record import Kernels, Record
+from rtkernels.testing.timing import Contest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suppression(Case):
+    varying = ("boxes",)
+
+    boxes: int = 9
+    labels: int = 0
+    clockwise: bool = True
+
+    def build(self, random: torch.Generator) -> Call:
+        scores = torch.randint(50, (self.boxes,), generator=random).to(self.dtype) / 64  # some are equal
+        labels = torch.randint(self.labels, (self.boxes,), generator=random) if self.labels else None
+        return RECORD.call(
+            "nms_rotated", crowded_boxes(self.boxes, self, random), scores, 0.2, labels, self.clockwise
+        )
+
+
+def _detections(count: int, threshold: float, overlapping: bool = False) -> Call:
+    # No two scores are equal, since mmcv breaks ties as it pleases.
+    scores = torch.randperm(count, generator=torch.Generator().manual_seed(2)) / count
+    return RECORD.call("nms_rotated", rotated_boxes(count, overlapping=overlapping), scores, threshold)
+
+
+def _contest(device: str, count: int, overlapping: bool = False, with_mmcv: bool = True) -> Contest:
+    call = _detections(count, 0.5, overlapping).on(device)
+    contenders = {"rtkernels": call.runner(False)}
+    if with_mmcv and (mmcv := rows.compiled_mmcv()):
+        contenders["mmcv"] = call.runner(False, mmcv.nms_rotated)
+    return Contest(contenders, 0)
+
+
+RECORD: Record = Record(
+    name="nms",
+    functions={"nms_rotated": ()},
+    cases=[
+        Suppression(quick=True),
+        Suppression(topic="borders", boxes=30, placement="borders", quick=True),
+        Suppression(topic="empty inputs", boxes=0, quick=True),
+        Suppression(topic="odd sizes", boxes=301, labels=3, clockwise=False, quick=True),
+        Suppression(topic="thread order", boxes=131, order=7, quick=True),
+        Suppression(topic="other dtypes", boxes=70, dtype=torch.float16),
+    ],
+    examples=[Suppression(boxes=12, labels=2)],
+    workloads={"nms": partial(_detections, 2048, 0.1)},
+    suite="boxes",
+    rows=lambda device: {
+        "nms scattered": partial(_contest, device, 2048),
+        "nms overlapping": partial(_contest, device, 2048, overlapping=True),
+        # On a CPU, mmcv would hold this one up for hours.
+        "nms 100,000": partial(_contest, device, 100_000, with_mmcv=device != "cpu"),
+    },
+    kernels=Kernels(
+        package="boxes",
+        passes={"nms": "nms"},
+        files="nms_*.cu",
+        launch_prefixes=("box_", "nms_"),
+        typical=[Suppression()],
+    ),
+)

@@ -1,0 +1,216 @@
+"""Runs an operator on a case, compares it with the reference in float64, and shrinks a case that fails."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rtkernels
+from rtkernels.runtime import emulator
+from rtkernels.testing.calls import Call, listed
+from rtkernels.testing.cases import Case
+from rtkernels.testing.operators import record_of
+from rtkernels.torch import memory, replay
+
+Problem = tuple[str, str]  # a failure's kind and message
+
+# What sums may be off by, relative to the largest result. Rounding to the result's dtype comes on top.
+_FLOAT32_TOLERANCE, _FLOAT64_TOLERANCE = 1e-4, 1e-9
+_MOST_SHRINKING_TRIALS = 60
+_FAULTS = {
+    "out-of-bounds": "overrun",
+    "misaligned": "misaligned access",
+    "race on": "race",
+    "missing barrier": "race",
+    "deadlock": "deadlock",
+    "endless loop": "endless loop",
+}
+_REPEATS = ("", " (in a repeated call, as it was recorded)", " (in a repeated call, as it was replayed)")
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass
+class Failure:
+    kind: str
+    message: str
+    backend: str
+    case: Case = field(repr=False)
+
+    @property
+    def inputs(self) -> Call:
+        """The failing arguments, as `.args` and `.kwargs`."""
+        return _placed(self.case.call(), self.case, self.backend)
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}\nsmallest failing case: {self.case}"
+
+
+@contextmanager
+def _conditions(case: Case, backend: str) -> Iterator[None]:
+    allocate, mode = memory.allocate, torch.get_deterministic_debug_mode()
+
+    def poisoned(*arguments: Any) -> Any:
+        """Every bit set: a NaN that no arithmetic makes, so it shows what is unwritten."""
+        tensor: Any = allocate(*arguments)
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    memory.allocate = poisoned  # type: ignore[assignment]
+    # torch.use_deterministic_algorithms does the same, but takes seconds to import Inductor.
+    torch.set_deterministic_debug_mode("error" if case.deterministic else "default")
+    try:
+        with (
+            rtkernels.backend("emulator" if backend == "emulator" else "auto"),
+            emulator.settings(architecture=case.architecture, order=case.order),
+        ):
+            yield
+    finally:
+        memory.allocate = allocate
+        torch.set_deterministic_debug_mode(mode)
+
+
+def misaligned(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.numel() + 1).as_strided(tensor.shape, tensor.stride(), 1).copy_(tensor)
+
+
+def _placed(call: Call, case: Case, backend: str) -> Call:
+    """A copy of the call, as the backend gets it."""
+    call = call.map(Tensor.clone, ints=True).on("cuda" if backend == "cuda" else "cpu")
+    return call.map(misaligned, (0,)) if case.misaligned else call
+
+
+def results(call: Call, function: Callable[..., Any] | None = None) -> list[Tensor]:
+    """The outputs, then the gradients of the differentiable arguments, on the CPU."""
+    return [torch.as_tensor(x).detach().cpu() for x in listed(call.runner(True, function)())]
+
+
+def oracle(call: Call, reference: Callable[..., Any] | None = None) -> list[Tensor]:
+    with rtkernels.backend("reference"):
+        return results(call.on("cpu").map(Tensor.double), reference)
+
+
+def _names(call: Call, function: Callable[..., Any] | None, count: int) -> list[str]:
+    names = list(inspect.signature(getattr(rtkernels, call.function, function)).parameters)  # type: ignore[arg-type]
+    gradients = []
+    for key, argument in call.arguments.items():
+        if key in call.differentiable:
+            levels = [f"[{i}]" for i in range(len(argument))] if isinstance(argument, list) else [""]
+            gradients += [f"the gradient of {key if isinstance(key, str) else names[key]}{i}" for i in levels]
+    outputs = count - len(gradients)
+    return [*(["the output"] if outputs == 1 else [f"output {i}" for i in range(outputs)]), *gradients]
+
+
+def _largest(tensor: Tensor) -> float:
+    return tensor.double().nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0.0
+
+
+def _wrong(found: Tensor, expected: Tensor, slack: float) -> Tensor:
+    if not found.is_floating_point():
+        return found != expected
+    limits = torch.finfo(found.dtype)
+    slack += limits.eps * limits.smallest_normal
+    return ~torch.isclose(found.double(), expected.double(), limits.eps, slack, equal_nan=True)
+
+
+def _explain(name: str, found: Tensor, expected: Tensor, wrong: Tensor) -> Problem:
+    unwritten = wrong & (found.view(_BITS[found.element_size()]) == -1)
+    chosen = unwritten if unwritten.any() else wrong
+    index = tuple(chosen.nonzero()[0].tolist())
+    extent = f"{int(chosen.sum())} of its {found.numel()} elements"
+    if unwritten.any():
+        return "unwritten output", f"{name} is never written at {list(index)} ({extent})"
+    hint = "; all are 0: never written?" if wrong.sum() > 1 and not found[wrong].any() else ""
+    numbers = f"is {found[index].item():.6g} at {list(index)}; expected {expected[index].item():.6g}"
+    return (
+        "wrong gradient" if "gradient" in name else "wrong value",
+        f"{name} {numbers} ({extent} differ{hint})",
+    )
+
+
+def _changed_input(call: Call, original: Call) -> Problem | None:
+    for key in call.arguments:
+        for now, before in zip(call.tensors([key]), original.tensors([key]), strict=True):
+            if not torch.allclose(now.cpu(), before.cpu(), 0, 0, equal_nan=True):
+                return "changed input", f"argument {key} was written to"
+    return None
+
+
+@dataclass
+class Verifier:
+    """`backend` is "cpu", "emulator" or "cuda". The functions default to the case's built-in operator."""
+
+    backend: str
+    function: Callable[..., Any] | None = None
+    reference: Callable[..., Any] | None = None  # is given float64, under backend("reference")
+    tolerance: float | None = None
+    repeats: bool = False  # also makes the second call, which is recorded, and the third, which is replayed
+
+    def run(self, case: Case) -> Failure | None:
+        """An error in the reference is raised; one in the function is a failure."""
+        original = case.call()
+        expected = oracle(original, self.reference)
+        if self.repeats:
+            replay.forget()
+        remarks = _REPEATS if self.repeats else _REPEATS[:1]
+        for remark, call in [(remark, _placed(original, case, self.backend)) for remark in remarks]:
+            try:
+                with _conditions(case, self.backend):
+                    found = results(call, self.function)
+            except emulator.KernelFault as fault:
+                kind = next((kind for words, kind in _FAULTS.items() if words in str(fault)), "crash")
+                return Failure(kind, f"{fault}{remark}", self.backend, case)
+            except Exception as error:
+                kind = "overrun" if isinstance(error, IndexError) else "error"
+                return Failure(kind, f"{type(error).__name__}: {error}{remark}", self.backend, case)
+            if problem := _changed_input(call, original) or self._difference(case, original, found, expected):
+                return Failure(problem[0], problem[1] + remark, self.backend, case)
+            call.map(lambda x: x.fill_(math.nan))  # or a replay that kept this call's addresses would pass
+        return None
+
+    def _difference(
+        self, case: Case, call: Call, found: list[Tensor], expected: list[Tensor]
+    ) -> Problem | None:
+        if len(found) != len(expected):
+            return "wrong value", "the number of outputs differs from the reference's"
+        precise = all(x.dtype == torch.float64 for x in found if x.is_floating_point())
+        usual = _FLOAT64_TOLERANCE if precise else _FLOAT32_TOLERANCE
+        kinked = record_of(call.function).kinked if call.function else None
+        names = _names(call, self.function, len(found))
+        for index, (name, ours, theirs) in enumerate(zip(names, found, expected, strict=True)):
+            if ours.shape != theirs.shape:
+                return "wrong value", f"{name} has shape {list(ours.shape)}; expected {list(theirs.shape)}"
+            slack = (self.tolerance or case.tolerance or usual) * max(_largest(theirs), _largest(expected[0]))
+            wrong = _wrong(ours, theirs, slack)
+            if index > 1 and kinked and not precise and wrong.any():  # either side's slope will do
+                moved = [
+                    call.map(Tensor.double).map(partial(torch.add, by), (kinked,)) for by in (-3e-7, 3e-7)
+                ]
+                low, high = torch.stack([oracle(x, self.reference)[index] for x in moved]).aminmax(dim=0)
+                wrong &= ~((ours >= low - slack) & (ours <= high + slack))
+            if wrong.any():
+                return _explain(name, ours, theirs, wrong)
+        return None
+
+    def shrink(self, failure: Failure) -> Failure:
+        """The smallest case found that fails in the same way."""
+        trials = 0 if failure.kind == "endless loop" else _MOST_SHRINKING_TRIALS
+        candidates = failure.case.smaller()
+        for _ in range(trials):
+            if (case := next(candidates, None)) is None:
+                break
+            again = self.run(case)
+            if again and again.kind == failure.kind:
+                failure, candidates = again, case.smaller()
+        return failure
+
+    def first_failure(self, cases: Iterable[Case]) -> Failure | None:
+        failure = next(filter(None, map(self.run, cases)), None)
+        return failure and self.shrink(failure)
