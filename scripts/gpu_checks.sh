@@ -1,58 +1,67 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU, from a bare checkout, within ten minutes: tests, compute-sanitizer, the
-# benchmark and a sweep of the launch table. Needs torch, CuPy, Numba and pytest; installs nothing.
-# Usage: scripts/gpu_checks.sh [tests] [sanitizer] [bench] [sweep]     Logs go to $OUT (default gpu-report/).
+# Everything that needs a GPU, from a bare checkout. Needs torch, CuPy, Numba and pytest; installs nothing.
+#
+# Usage: scripts/gpu_checks.sh [PART ...]        With no part, all of them in turn.
+#   tests, tests-FOLDER    the GPU tests: all, or those under tests/FOLDER
+#   memcheck, racecheck    `rtkernels check cuda` under that tool of compute-sanitizer
+#   bench-SUITE            one suite of `rtkernels bench`
+#   sweep                  candidates for the launch parameters
+#
+# A part is stopped after $PART_SECONDS (default 420), so one fits a ten-minute job. Its log, and a
+# benchmark's JSON, grow under $OUT (default gpu-report/) as it runs, and outlast a timeout.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 out=${OUT:-gpu-report}
-export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
-"$python" -c 'import cupy, torch; print(torch.cuda.get_device_name())' || {
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+
+[[ $# == 0 ]] && set -- tests memcheck racecheck bench-{attention,roi,forms,boxes} sweep
+for part in "$@"; do
+  [[ $part =~ ^(tests|(tests|bench)-[a-z_]+|memcheck|racecheck|sweep)$ ]] || {
+    echo "Unknown part '$part'; expected tests, tests-FOLDER, memcheck, racecheck, bench-SUITE or sweep." >&2
+    exit 2
+  }
+done
+timeout 60 "$python" -c 'import cupy, torch; print(torch.cuda.get_device_name())' || {
   echo "This needs a GPU that torch and CuPy can use." >&2
   exit 2
 }
 mkdir -p "$out"
 status=0
 
-# step NAME SECONDS COMMAND...
-step() {
-  local name=$1 seconds=$2
-  shift 2
-  timeout "$seconds" "$@" >"$out/$name.log" 2>&1
+logged() {
+  timeout --kill-after 10 "${PART_SECONDS:-420}" "$@" >"$out/$part.log" 2>&1
   local code=$?
-  echo "== $name: exit $code$([[ $code == 124 ]] && echo ", out of time")"
-  tail -n 12 "$out/$name.log" | cut -c1-160
+  echo "== $part: exit $code$([[ $code == 124 ]] && echo ", out of time")" | tee -a "$out/summary.log"
+  tail -n 12 "$out/$part.log" | cut -c1-160
   [[ $code == 0 ]] || status=1
 }
 
-workers=()
-"$python" -c 'import xdist' 2>/dev/null && workers=(-n 6)
-# Only files with GPU tests are collected: the others import packages that a GPU machine may lack.
-mapfile -t files < <(grep -rlE --include='test_*.py' 'mark\.gpu|def test_.*\b(device|backend)\b' tests)
-
-[[ $# == 0 ]] && set -- tests sanitizer bench sweep
 for part in "$@"; do
   case $part in
-  tests)
-    step tests 150 "$python" -m pytest -q -m gpu --continue-on-collection-errors "${workers[@]}" "${files[@]}"
+  tests*)
+    workers=()
+    "$python" -c 'import xdist' 2>/dev/null && workers=(-n 6)
+    # Only files with GPU tests are collected: the others import packages that a GPU machine may lack.
+    mapfile -t files < <(grep -rlzE --include='test_*.py' \
+      'mark\.gpu|def test_\w+\([^)]*\b(device|backend)\b' "${part/-//}")
+    if [[ ${#files[@]} == 0 ]]; then
+      echo "== $part: no GPU tests there"
+      status=1
+      continue
+    fi
+    logged "$python" -m pytest -v -m gpu --continue-on-collection-errors "${workers[@]}" "${files[@]}"
     ;;
-  sanitizer)
+  memcheck | racecheck)
     # Torch's caching allocator would hide an overrun inside one of its large blocks.
-    for tool in memcheck racecheck; do
-      PYTORCH_NO_CUDA_MEMORY_CACHING=1 step "$tool" 60 compute-sanitizer --tool "$tool" --error-exitcode 1 \
-        "$python" -m rtkernels check cuda
-    done
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 logged compute-sanitizer --tool "$part" --error-exitcode 1 \
+      "$python" -m rtkernels check cuda
     ;;
-  bench)
-    step bench 210 "$python" -u -m rtkernels bench attention roi forms boxes --device cuda --seconds 0.2 \
-      --json "$out/bench.json"
+  bench-*)
+    logged "$python" -m rtkernels bench "${part#bench-}" --device cuda --seconds 0.2 --json "$out/$part.json"
     ;;
   sweep)
-    step sweep 100 "$python" -u scripts/gpu_sweep.py
-    ;;
-  *)
-    echo "Unknown part '$part'; expected tests, sanitizer, bench or sweep." >&2
-    exit 2
+    logged "$python" scripts/gpu_sweep.py
     ;;
   esac
 done
