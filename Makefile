@@ -1,10 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+# The operators' behaviour on every backend, and what releases promised.
+quick := tests/core tests/released
+
+.PHONY: demo quick test lint
 
 demo: .venv/.installed
 	$(BIN)/rtkernels demo
+
+quick: lint
+	$(BIN)/pytest -q -n 2 --dist worksteal $(quick)
 
 test: lint .venv/.installed-models
 	$(BIN)/pytest -q -n 2 --dist worksteal

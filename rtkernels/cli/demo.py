@@ -6,6 +6,7 @@ import argparse
 import io
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,12 @@ def _by_reference(function: Callable[[Tensor], Any], photo: Tensor) -> Any:
         return function(photo)
 
 
+def _race(name: str, ours: Callable[..., Any], rival: str, theirs: Callable[..., Any], x: Tensor) -> None:
+    runs = {"ours": lambda: ours(x), "theirs": lambda: theirs(x)}
+    fast, slow = median_milliseconds(runs, x.device.type, 0.5).values()
+    print(f"{name}: {fast:.2f} ms, {rival} {slow:.2f} ms, speed-up {slow / fast:.1f}x")
+
+
 def _read(args: argparse.Namespace) -> Tensor:
     try:
         photo = torch.from_numpy(load(args.image, _SIDE))[None]
@@ -129,23 +136,9 @@ def run(args: argparse.Namespace) -> int:
         "Difference from the float64 reference:", ", ".join(f"{name} {e:.0e}" for name, e in errors.items())
     )
 
-    value = scene.pyramid(photo)
-    for name, rival, ours, theirs in (
-        (
-            "Rotated RoIAlign",
-            "plain PyTorch",
-            lambda: scene.crop(photo),
-            lambda: _by_reference(scene.crop, photo),
-        ),
-        (
-            "Deformable attention",
-            "grid_sample",
-            lambda: scene.attend(value),
-            lambda: scene.attend(value, grid_sample_attention),
-        ),
-    ):
-        fast, slow = median_milliseconds({"ours": ours, "theirs": theirs}, device, 0.5).values()
-        print(f"{name}: {fast:.2f} ms, {rival} {slow:.2f} ms, speed-up {slow / fast:.1f}x")
+    _race("Rotated RoIAlign", scene.crop, "plain PyTorch", partial(_by_reference, scene.crop), photo)
+    by_grid_sample = partial(scene.attend, function=grid_sample_attention)
+    _race("Deformable attention", scene.attend, "grid_sample", by_grid_sample, scene.pyramid(photo))
 
     picture = _demo_picture.draw(
         photo[0], scene.rois, found["crops"], found["attention"][0], found["gradient"][0]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from inspect import signature
 
 import torch
 from torch import Tensor
@@ -73,12 +73,8 @@ def box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     return rtkernels.box_iou_rotated(_in_radians(boxes1), _in_radians(boxes2), clockwise=False)
 
 
-_OPERATORS: tuple[Callable[..., Tensor], ...] = (
-    roi_align_rotated_forward,
-    roi_align_rotated_backward,
-    nms_rotated,
-    box_iou_rotated,
-)
+_OPERATORS = (roi_align_rotated_forward, roi_align_rotated_backward, nms_rotated, box_iou_rotated)
+_TYPES = {"Tensor": "Tensor", "float": "float", "int": "SymInt"}
 
 
 @functools.cache
@@ -87,7 +83,9 @@ def _library() -> torch.library.Library:
     for operator in _OPERATORS:
         name = operator.__name__
         if not hasattr(torch.ops.detectron2, name):
-            library.define(torch.library.infer_schema(operator, mutates_args=(), op_name=name))
+            # By hand, since torch 2.4 has no `infer_schema`.
+            typed = [f"{_TYPES[p.annotation]} {p.name}" for p in signature(operator).parameters.values()]
+            library.define(f"{name}({', '.join(typed)}) -> Tensor")
         with warnings.catch_warnings():
             # torch remarks on it when a real kernel is overridden, which is what `force` asks for.
             warnings.simplefilter("ignore")

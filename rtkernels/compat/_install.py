@@ -17,6 +17,7 @@ import threading
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 from rtkernels.compat._import_hooks import HookedLoader, Step, find_elsewhere, is_stand_in, stand_in_spec
 
@@ -108,17 +109,10 @@ class _Finder:
         finally:
             self._asking.name = None
 
-    def _hooked(
-        self,
-        name: str,
-        path: Sequence[str] | None,
-        *,
-        before: Callable[[], None] | None = None,
-        after: Step | None = None,
-    ) -> ModuleSpec | None:
+    def _hooked(self, name: str, path: Sequence[str] | None, **steps: Any) -> ModuleSpec | None:
         spec = self._find_real(name, path)
         if spec and spec.loader:
-            spec.loader = HookedLoader(spec.loader, before=before, after=after)  # type: ignore[assignment]
+            spec.loader = HookedLoader(spec.loader, **steps)  # type: ignore[assignment]
         return spec
 
 

@@ -28,15 +28,11 @@ def ms_deform_attn_backward(
     grad_output: Tensor,
     im2col_step: int,
 ) -> list[Tensor]:
-    grads = (
-        value.new_empty(value.shape),
-        locations.new_empty(locations.shape),
-        weights.new_empty(weights.shape),
-    )
+    grads = [tensor.new_empty(tensor.shape) for tensor in (value, locations, weights)]
     ext.ms_deform_attn_backward(
         value, shapes, starts, locations, weights, grad_output, *grads, im2col_step=im2col_step
     )
-    return list(grads)
+    return grads
 
 
 def fill_extension(module: ModuleType) -> None:
