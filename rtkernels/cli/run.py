@@ -56,18 +56,6 @@ def _launcher(target: str, search_path: str) -> list[str] | None:
     return [sys.executable, target] if path.exists() else None
 
 
-def _become(command: list[str], environment: dict[str, str]) -> None:
-    """That hands the command our signals, and its exit status to whoever started us."""
-    # Python ignores this signal, and a shell pipeline started from here would inherit that.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    try:
-        os.execve(command[0], command, environment)
-    except OSError as error:
-        if error.errno != errno.ENOEXEC:
-            raise
-        os.execve(_SHELL, [_SHELL, *command], environment)  # it has no #! line, and a shell would do this
-
-
 def run(args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
@@ -79,11 +67,17 @@ def run(args: argparse.Namespace) -> int:
     if launcher is None:
         print(f"rtkernels run: no such script or command: {target}", file=sys.stderr)
         return _NOT_FOUND
+    command = [*launcher, *arguments]
     try:
-        if os.name == "posix":
-            _become([*launcher, *arguments], environment)
-        return subprocess.call([*launcher, *arguments], env=environment)
+        if os.name != "posix":
+            return subprocess.call(command, env=environment)
+        # Python ignores this signal, and a shell pipeline started from here would inherit that.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        # Becoming the command hands it our signals, and its exit status to whoever started us.
+        os.execve(command[0], command, environment)
     except OSError as error:
+        if os.name == "posix" and error.errno == errno.ENOEXEC:  # it has no #! line: do as a shell does
+            os.execve(_SHELL, [_SHELL, *command], environment)
         missing = "its #! line names no program here, or has a Windows line ending"
         cause = missing if error.errno == errno.ENOENT else error.strerror
         print(f"rtkernels run: cannot start {target}: {cause}", file=sys.stderr)

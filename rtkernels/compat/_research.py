@@ -29,9 +29,8 @@ def ms_deform_attn_backward(
     im2col_step: int,
 ) -> list[Tensor]:
     grads = [tensor.new_empty(tensor.shape) for tensor in (value, locations, weights)]
-    ext.ms_deform_attn_backward(
-        value, shapes, starts, locations, weights, grad_output, *grads, im2col_step=im2col_step
-    )
+    arguments = value, shapes, starts, locations, weights, grad_output, grads[0], grads[1], grads[2]
+    ext.ms_deform_attn_backward(*arguments, im2col_step=im2col_step)
     return grads
 
 

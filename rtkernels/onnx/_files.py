@@ -5,7 +5,6 @@ import filecmp
 import itertools
 import math
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,7 +12,7 @@ from typing import Any, BinaryIO
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from rtkernels.runtime.files import draft_for, publish
+from rtkernels.runtime.files import draft_in, publish
 
 _ALIGNMENT = 4096  # a runtime can map weights that start on a page
 _COPY_BLOCK = 1 << 24
@@ -43,21 +42,17 @@ def write_model(model: onnx.ModelProto, source: Path, path: Path) -> None:
     with contextlib.ExitStack() as stack:
         drafts = {}
         if external:
-            weights = stack.enter_context(draft_for(real))
-            spans = [_copy_weights(tensor, source, path, weights) for tensor in external]
-            weights.flush()
-            for place in (places := _weights_paths(path, weights.name)):
-                if not place.exists():
-                    drafts[place] = weights
-                    if place.parent != real.parent:
-                        drafts[place] = stack.enter_context(draft_for(place))
-                        weights.seek(0)
-                        shutil.copyfileobj(weights, drafts[place])
+            copies = [stack.enter_context(draft_in(folder)) for folder in _folders(path)]
+            for copy in copies:
+                spans = [_copy_weights(tensor, source, path, copy) for tensor in external]
+                copy.flush()
+            places = _weights_paths(path, copies[0].name)
+            drafts = {place: copy for place, copy in zip(places, copies, strict=True) if not place.exists()}
             for tensor, (offset, length) in zip(external, spans, strict=True):
                 del tensor.external_data[:]
                 for key, value in {"location": places[0].name, "offset": offset, "length": length}.items():
                     tensor.external_data.add(key=key, value=str(value))
-        drafts[real] = stack.enter_context(draft_for(real))
+        drafts[real] = stack.enter_context(draft_in(real.parent))
         drafts[real].write(model.SerializeToString())
         publish(drafts, like=real)
 

@@ -12,12 +12,10 @@ from typing import BinaryIO
 
 
 @contextlib.contextmanager
-def draft_for(target: Path) -> Iterator[BinaryIO]:
-    """A new file that nobody else can read, one rename away from `target`. Removed unless published."""
-    with (
-        tempfile.TemporaryDirectory(prefix=".rtkernels-", dir=target.parent) as private,
-        open(Path(private, "draft"), "w+b") as draft,
-    ):
+def draft_in(folder: Path) -> Iterator[BinaryIO]:
+    """A new file that nobody else can read, one rename away from `folder`. Removed unless published."""
+    scratch = tempfile.TemporaryDirectory(prefix=".rtkernels-", dir=folder)
+    with scratch, open(Path(scratch.name, "draft"), "wb") as draft:
         yield draft
 
 
@@ -42,6 +40,6 @@ def write_whole(path: str | os.PathLike[str], content: bytes) -> None:
         Path(path).write_bytes(content)
         return
     target = Path(os.path.realpath(path))
-    with draft_for(target) as draft:
+    with draft_in(target.parent) as draft:
         draft.write(content)
         publish({target: draft}, like=target)

@@ -29,9 +29,10 @@ def load(path: str | os.PathLike[str] | None = None, longest_side: int | None = 
     path = Path(__file__).with_name("coffee.jpg") if path is None else path
     usual_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, _MOST_PIXELS
     try:
-        with warnings.catch_warnings():
+        # Not by name: Pillow would map a raw TIFF into memory, and scramble one that is stored turned.
+        with warnings.catch_warnings(), open(path, "rb") as file:
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(path) as stored:
+            with Image.open(file) as stored:
                 if longest_side:  # a JPEG can be decoded at a fraction of its size
                     stored.draft(None, (2 * longest_side, 2 * longest_side))
                 ImageOps.exif_transpose(stored, in_place=True)

@@ -59,11 +59,12 @@ def test_photo_modes(tmp_path, mode, colour, expected):
     )
 
 
-def test_photo_is_turned_upright_and_deep_grey_is_not_clipped(tmp_path):
+@pytest.mark.parametrize("name", ["in.png", "in.tiff"])
+def test_photo_is_turned_upright_and_deep_grey_is_not_clipped(tmp_path, name):
     exif = Image.Exif()
     exif[0x0112] = 6  # the camera was turned a quarter clockwise
-    Image.fromarray(np.array([[0, 13107, 65535]], np.uint16)).save(tmp_path / "in.png", exif=exif)
-    np.testing.assert_allclose(photo.load(tmp_path / "in.png")[0], [[0], [0.2], [1]])
+    Image.fromarray(np.array([[0, 13107, 65535]], np.uint16)).save(tmp_path / name, exif=exif)
+    np.testing.assert_allclose(photo.load(tmp_path / name)[0], [[0], [0.2], [1]])
 
 
 @pytest.mark.parametrize(("name", "kind"), [("x.jpg", "JPEG"), ("x.TIF", "TIFF"), ("x", "PNG")])
