@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 # The operators' behaviour on every backend, and what releases promised.
-quick := tests/core tests/released
+quick := tests/conformance tests/released
 
 .PHONY: demo quick test lint
 

@@ -81,3 +81,9 @@ def assert_matches_reference(function, inputs):
 def assert_identical(found, expected):
     for a, b in zip(found, expected, strict=True):
         torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+
+
+def call_with(function, names, inputs, defaults, changes):
+    """By keyword, with the arguments in `changes` replaced, or passed through a function."""
+    arguments = dict(zip(names.split(), inputs, strict=True)) | defaults
+    return function(**arguments | {k: v(arguments[k]) if callable(v) else v for k, v in changes.items()})

@@ -43,6 +43,7 @@ class Record:
     workloads: Mapping[str, Callable[[], Call]] = field(default_factory=dict)  # the lab's default is first
     suite: str = ""  # the benchmark's suite that has its rows
     rows: Callable[[str], Rows] = lambda device: {}  # it beside its peers
+    selects: bool = False  # it picks rows of its inputs, so the result's size depends on their values
     # The position of coordinates whose slopes jump at pixel centres, if float32's rounding can put a case's
     # samples on either side.
     kinked: int | None = None

@@ -57,6 +57,7 @@ RECORD: Record = Record(
         Suppression(topic="other dtypes", boxes=70, dtype=torch.float16),
     ],
     examples=[Suppression(boxes=12, labels=2)],
+    selects=True,
     workloads={"nms": partial(_detections, 2048, 0.1)},
     suite="boxes",
     rows=lambda device: {

@@ -19,33 +19,11 @@ IOUS = exact_iou(BOXES[:, None], BOXES)
 KEEP = greedy(IOUS, SCORES, 0.2, LABELS)
 
 
-def test_opcheck():
-    pair = [random_boxes(6, 10, seed).requires_grad_() for seed in (0, 1)]
-    operators = torch.ops.rtkernels
-    torch.library.opcheck(operators.box_iou_rotated, (*pair, "iou", True, True, "auto"))
-    plain = [boxes.detach() for boxes in pair]
-    torch.library.opcheck(operators.box_iou_rotated, (*plain, "iof", False, False, "auto"))
-    torch.library.opcheck(operators.box_iou_rotated_backward, (torch.rand(6), *plain, "iou", True, "auto"))
-    torch.library.opcheck(operators.nms_rotated, (BOXES, SCORES, 0.2, LABELS, True, "auto"))
-    assert not operators.box_iou_rotated(*pair, "iou", False, True, "auto").requires_grad
-
-
-def test_compiles_to_one_graph_for_every_count():
-    def step(boxes, targets, scores, labels):
-        loss = box_iou_rotated(boxes, targets, aligned=True).sum()
-        return loss, box_iou_rotated(boxes, targets, "iof"), *nms_rotated(boxes, scores, 0.2, labels)
-
-    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
-    for count, stance in ((20, "default"), (27, "fail_on_recompile")):
-        boxes = random_boxes(count, 20).requires_grad_()
-        inputs = boxes, random_boxes(count, 20, seed=1), torch.rand(count), torch.arange(count) % 2
-        with torch.compiler.set_stance(stance):
-            found = compiled(*inputs)
-        expected = step(*inputs)
-        torch.testing.assert_close(found, expected)
-        torch.testing.assert_close(
-            *(torch.autograd.grad(r[0] + r[2].sum(), boxes) for r in (found, expected))
-        )
+def test_the_registered_backward_passes_opcheck_and_the_pairwise_form_has_no_gradient():
+    pair, operators = [random_boxes(6, 10, seed) for seed in (0, 1)], torch.ops.rtkernels
+    torch.library.opcheck(operators.box_iou_rotated_backward, (torch.rand(6), *pair, "iou", True, "auto"))
+    leaves = [boxes.requires_grad_() for boxes in pair]
+    assert not operators.box_iou_rotated(*leaves, "iou", False, True, "auto").requires_grad
 
 
 def test_a_graph_break_at_nms_does_not_trace_the_kernel(recwarn):

@@ -62,15 +62,6 @@ def test_descent_finds_the_target(device):
     assert exact_iou(boxes, target).mean() > 0.98
 
 
-def test_each_gradient_has_its_inputs_dtype_from_a_strided_one(device):
-    first, second = random_boxes(30, 10).bfloat16(), random_boxes(30, 10, seed=1)
-    incoming = torch.randn(60, device=device).bfloat16()[::2]
-    found = gradients(first, second, device, incoming=incoming)
-    with rtkernels.backend("reference"):
-        expected = gradients(first.double(), second.double(), device, incoming=incoming.double())
-    torch.testing.assert_close(found, (expected[0].bfloat16(), expected[1].float()))
-
-
 def test_pairwise_takes_boxes_that_need_gradients_and_gives_none(anywhere):
     boxes = random_boxes(6, 10).to(anywhere).requires_grad_()
     ious = box_iou_rotated(boxes, boxes)
@@ -78,10 +69,7 @@ def test_pairwise_takes_boxes_that_need_gradients_and_gives_none(anywhere):
     assert_near(ious, exact_iou(boxes[:, None], boxes), 1e-6)
 
 
-def test_a_second_derivative_is_refused_by_kernels_and_right_in_the_reference():
+def test_the_reference_has_second_derivatives():
     pair = [random_boxes(3, 5, seed, torch.float64).requires_grad_() for seed in (0, 1)]
-    (gradient,) = torch.autograd.grad(box_iou_rotated(*pair, aligned=True).sum(), pair[0], create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        gradient.sum().backward()
     with rtkernels.backend("reference"):
         assert torch.autograd.gradgradcheck(lambda a, b: box_iou_rotated(a, b, aligned=True), pair)

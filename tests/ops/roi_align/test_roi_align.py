@@ -30,19 +30,6 @@ def test_any_channel_count(device, channels, channels_last):
     assert_matches_reference(pool, roi_inputs(device, 5, channels, channels_last=channels_last))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "roi_dtype", "channels_last"),
-    [
-        (torch.float64, torch.float64, False),
-        (torch.float16, torch.float16, True),
-        (torch.bfloat16, torch.float32, False),
-    ],
-)
-def test_dtypes(device, dtype, roi_dtype, channels_last):
-    features, rois = roi_inputs(device, 40, channels_last=channels_last)
-    assert_matches_reference(pool, [features.to(dtype), rois.to(roi_dtype)])
-
-
 def test_few_boxes_on_a_large_planar_map(device):
     features, rois = roi_inputs(device, 40, size=(70, 80))
     assert_matches_reference(partial(pool, size=1, ratio=1), [features, rois[:2]])
@@ -220,12 +207,6 @@ def test_a_bad_gradient_reaches_only_its_bins_pixels(device, channels_last):
     torch.testing.assert_close(found.cpu(), expected.float(), equal_nan=True, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("clockwise", [False, True])
-def test_gradcheck(device, clockwise):
-    features, rois = (x.double() for x in roi_inputs(device))
-
-    def function(features, boxes):
-        return pool(features, torch.cat([rois[:, :1], boxes], 1), scale=0.8, clockwise=clockwise)
-
-    inputs = [features.requires_grad_(), rois[:, 1:].clone().requires_grad_()]
-    assert torch.autograd.gradcheck(function, inputs, fast_mode=True, nondet_tol=1e-12 * (device == "cuda"))
+def test_no_channels(device):
+    found = assert_matches_reference(pool, roi_inputs(device, channels=0))
+    assert found[0].shape == (6, 0, 3, 2) and not any(x.any() for x in found)

@@ -5,7 +5,6 @@ import pytest
 import torch
 from oracle import (
     LEVELS,
-    assert_close,
     assert_identical,
     assert_matches_reference,
     attend,
@@ -17,6 +16,7 @@ from oracle import (
 )
 
 import rtkernels
+import rtkernels.torch
 from rtkernels.runtime import emulator
 
 
@@ -35,22 +35,6 @@ def test_many_queries_read_a_packed_copy(device, dtype):
     levels = [(12, 11), (5, 4)]
     value, *samples = attention_inputs(device, images=1, queries=160, heads=3, levels=levels)
     assert_matches_reference(partial(attend, levels=levels), [value.to(dtype), *samples])
-
-
-@pytest.mark.parametrize(
-    "dtypes",
-    [
-        (torch.float64,) * 3,
-        (torch.float16,) * 3,
-        (torch.bfloat16, torch.float32, torch.float32),
-        (torch.float16, torch.float64, torch.bfloat16),
-    ],
-    ids=str,
-)
-def test_dtypes(device, dtypes):
-    assert_matches_reference(
-        attend, [x.to(dtype) for x, dtype in zip(attention_inputs(device), dtypes, strict=True)]
-    )
 
 
 @pytest.mark.parametrize("method", ["bilinear", "discrete"])
@@ -95,15 +79,6 @@ def test_fused_softmax_takes_extreme_logits(device):
     inputs[3][:, 2] *= 40
     inputs[3][..., 3] = -math.inf
     assert_matches_reference(attend_fused, inputs)
-
-
-@pytest.mark.parametrize("wanted", range(4))
-def test_one_gradient_alone(device, wanted):
-    inputs = fused_inputs(device)
-    alone = with_gradients(
-        lambda x: attend_fused(*inputs[:wanted], x, *inputs[wanted + 1 :]), [inputs[wanted]]
-    )
-    assert_close(alone[1:], [with_gradients(attend_fused, inputs)[1 + wanted]])
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
@@ -165,17 +140,6 @@ def test_nonsense_shapes_on_the_device_give_nan_and_stay_in_bounds(device, shape
 def test_both_kinds_of_atomics(architecture, queries):
     with rtkernels.backend("emulator"), emulator.settings(architecture=architecture):
         assert_matches_reference(attend, attention_inputs(queries=queries))
-
-
-def test_gradcheck(device):
-    for function, inputs in (
-        (attend, attention_inputs(device, queries=2)),
-        (attend_fused, fused_inputs(device, 4, queries=2)),
-    ):
-        inputs = [x.double().requires_grad_() for x in inputs]
-        assert torch.autograd.gradcheck(
-            function, inputs, fast_mode=True, nondet_tol=1e-12 * (device == "cuda")
-        )
 
 
 @pytest.mark.parametrize(
@@ -242,3 +206,37 @@ def test_a_bad_gradient_in_an_encoder_reaches_only_its_pixels(device):
     )
     assert 0 < (~expected.isfinite()).sum() <= 16
     torch.testing.assert_close(found, expected.float(), equal_nan=True, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("function", "make"), [(attend, attention_inputs), (attend_fused, fused_inputs)])
+@pytest.mark.parametrize(
+    ("sizes", "shape"),
+    [({"images": 0}, (0, 5, 64)), ({"points": 0}, (2, 5, 64)), ({"channels": 0}, (2, 5, 0))],
+)
+def test_no_images_points_or_channels(device, function, make, sizes, shape):
+    found = assert_matches_reference(function, make(device, **sizes))
+    assert found[0].shape == shape and not any(x.any() for x in found)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_opcheck_with_shapes_as_a_tensor(where):
+    value, *samples = (x.requires_grad_() for x in attention_inputs(where))
+    arguments = value, torch.tensor(LEVELS, device=where), [], *samples, [], "bilinear", "auto"
+    assert set(torch.library.opcheck(torch.ops.rtkernels.ms_deform_attn.default, arguments).values()) == {
+        "SUCCESS"
+    }
+
+
+@pytest.mark.gpu
+def test_shapes_on_the_device_are_not_waited_for():
+    (value, *samples), shapes = attention_inputs("cuda"), torch.tensor(LEVELS, device="cuda")
+
+    def step():
+        attend(value.requires_grad_(), *samples, shapes).sum().backward()
+
+    step(), step()
+    torch.cuda._sleep(4_000_000_000)
+    (awake := torch.cuda.Event()).record()
+    step()
+    assert not awake.query()
+    torch.cuda.synchronize()

@@ -180,13 +180,6 @@ def test_empty_inputs(anywhere):
     assert none.grad.shape == (0, 5)
 
 
-def test_strided_inputs_are_read_and_left_alone(device):
-    wide = torch.cat([random_boxes(21, 10), torch.rand(21, 1)], 1).to(device)
-    first, second, before = wide[1::2, :5], wide[:10, :5].T.contiguous().T, wide.clone()
-    assert_near(both_ways(first, second, device), exact_iou(first, second), 1e-6)
-    assert torch.equal(wide, before)
-
-
 @pytest.mark.parametrize("clockwise", [True, False])
 def test_all_three_operators_turn_the_same_way(anywhere, clockwise):
     """A bar turned by an eighth covers a spot below and to the right of its centre only if clockwise."""

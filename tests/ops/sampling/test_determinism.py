@@ -25,17 +25,10 @@ from rtkernels.runtime.cpu import threads as cpu_threads
 pytestmark = pytest.mark.usefixtures("deterministic")
 
 
-def pyramid(rois, *maps):
-    return rtkernels.multi_level_roi_align_rotated(maps, rois, 3, [1, 1], 2, finest_scale=2, box_grad=True)
-
-
 CROWDED = {
     "attention": (attend, partial(attention_inputs, queries=70)),
-    "fused": (attend_fused, partial(fused_inputs, queries=70)),
     "roi": (pool, partial(roi_inputs, boxes=40, channels_last=True)),
-    "pyramid": (pyramid, lambda device="cpu": [*roi_inputs(device, 40)[::-1], roi_inputs(device)[0]]),
 }
-crowded = pytest.mark.parametrize(("function", "make"), CROWDED.values(), ids=CROWDED)
 on_devices = pytest.mark.parametrize(
     "backend", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
@@ -47,18 +40,8 @@ def in_each_order(function, inputs, gradient=None):
             yield with_gradients(function, inputs, gradient)
 
 
-@on_devices
-@crowded
-def test_the_same_bits_in_any_block_order(device, function, make):
-    inputs = make(device)
-    first, *others = in_each_order(function, inputs)
-    assert_close(first, expected_from(function, inputs))
-    for other in others:
-        assert_identical(other, first)
-
-
 def test_the_usual_backward_does_depend_on_the_order():
-    torch._C._set_deterministic_algorithms(False)
+    torch.set_deterministic_debug_mode("default")
     with rtkernels.backend("emulator"):
         first, second, _ = in_each_order(attend, attention_inputs(queries=70))
     assert not torch.equal(first[1], second[1])
@@ -84,7 +67,7 @@ def test_as_accurate_as_the_usual_backward_at_any_scale(device, name, dtype):
         return difference.norm(dim=axes) / exact.norm(dim=axes)
 
     fixed_point = errors()
-    torch._C._set_deterministic_algorithms(False)
+    torch.set_deterministic_debug_mode("default")
     assert (fixed_point <= 1.5 * errors() + torch.finfo(dtype).eps).all()
 
 
@@ -97,13 +80,13 @@ def test_inf_and_nan_come_through_where_they_usually_do(device, name):
     gradient.view(-1)[[3, 67, 101, 230, 300, 411]] = torch.tensor([math.inf, -math.inf, math.nan] * 2)
     first, second, _ = (found[1] for found in in_each_order(function, inputs, gradient))
     assert torch.equal(first.view(torch.int32), second.view(torch.int32))
-    torch._C._set_deterministic_algorithms(False)
+    torch.set_deterministic_debug_mode("default")
     usual = with_gradients(function, inputs, gradient)[1]
     assert usual.isinf().any() and usual.isnan().any()
     torch.testing.assert_close(first, usual, equal_nan=True, atol=1e-4, rtol=0)
 
 
-ON_THE_CPU = CROWDED | {
+ON_THE_CPU = {
     "grouped heads": (attend_fused, partial(fused_inputs, queries=70, heads=4, points=1)),
     "grouped heads, many terms": (
         attend_fused,

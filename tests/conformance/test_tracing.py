@@ -1,0 +1,75 @@
+"""Every operator under torch's checker, compiler, exporter and tracers: right on other inputs too."""
+
+import io
+
+import pytest
+import torch
+from examples import as_module, assert_right, every_example, forward_only, hardware, resized, through
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+
+
+class RegisteredCalls(TorchFunctionMode):
+    def __init__(self):
+        self.calls = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "namespace", None) == "rtkernels":
+            self.calls.append((function, args, kwargs))
+        return function(*args, **(kwargs or {}))
+
+
+def two_sizes(case, device="cpu"):
+    """No count is that of another axis, which a tracer would take for a rule."""
+    return [resized(case, *counts).call().on(device) for counts in ((17, 19), (18, 23))]
+
+
+@hardware
+@every_example
+def test_opcheck(device, case):
+    call = case.call().on(device).tracked()
+    with RegisteredCalls() as registered:
+        call.run()
+    assert registered.calls
+    for arguments in registered.calls:
+        assert set(torch.library.opcheck(*arguments).values()) == {"SUCCESS"}
+
+
+@hardware
+@every_example
+def test_one_compiled_graph_serves_every_size(device, case):
+    first, other = two_sizes(case, device)
+    compiled = torch.compile(as_module(first).forward, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_right(first, through(compiled, first))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_right(other, through(compiled, other))
+
+
+@every_example
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_saved_export_serves_every_size(case, strict):
+    first, other = two_sizes(case)
+    shapes = [
+        {axis: torch.export.Dim.DYNAMIC for axis, side in enumerate(a.shape) if side != b.shape[axis]}
+        for a, b in zip(first.tensors(), other.tensors(), strict=True)
+    ]
+    program = torch.export.export(
+        as_module(first), tuple(first.tensors()), dynamic_shapes=shapes, strict=strict
+    )
+    torch.export.save(program, file := io.BytesIO())
+    file.seek(0)
+    assert_right(other, through(torch.export.load(file).module(), other))
+
+
+TRACERS = {
+    "make_fx": lambda model, tensors: make_fx(model, tracing_mode="symbolic")(*tensors),
+}
+
+
+@every_example
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_fx_keeps_the_operator(case, tracer):
+    first, other = map(forward_only, two_sizes(case))
+    traced = TRACERS[tracer](as_module(first), first.tensors())
+    assert "rtkernels" in traced.code
+    assert_right(other, through(traced, other))
