@@ -1,28 +1,62 @@
-"""The public functions. Each hands its arguments to the adapter for their kind of array."""
+"""The public functions. Each hands an operator and its arguments to the binding for their kind of array."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+import numpy as np
+
+import rtkernels.arrays.binding as ndarrays
+from rtkernels.ops import attention, boxes, roi_align
+from rtkernels.ops.attention.rules import METHODS, make_points
+from rtkernels.ops.boxes.rules import MODES, make_threshold
+from rtkernels.ops.checks import expect_choice
+from rtkernels.ops.roi_align.rules import make_pooling
 from rtkernels.runtime import route
 
 Tensor = TypeVar("Tensor")  # a torch tensor, a NumPy array or a CuPy array
 
 
-def _adapter(array: Any) -> Any:
-    # Import statements, since torch.compile can follow those and not importlib.
-    import numpy
+class _Chosen(threading.local):
+    binding: Any = None
 
+
+_chosen = _Chosen()
+
+
+def _binding(array: Any) -> Any:
+    if _chosen.binding is not None:
+        return _chosen.binding
     # While torch.compile traces, a NumPy array has this attribute too.
-    if hasattr(array, "__torch_function__") and not isinstance(array, numpy.ndarray):
-        import rtkernels.torch.functional as tensors
+    if hasattr(array, "__torch_function__") and not isinstance(array, np.ndarray):
+        import rtkernels.torch.binding as tensors  # torch.compile can follow this, and not importlib
 
         return tensors
-    import rtkernels._ndarrays as ndarrays
-
     return ndarrays
+
+
+def _functions_with(binding: Any, module: str) -> dict[str, Callable[..., Any]]:
+    """The operators' functions as members of `module`, which use this binding whatever their arrays are."""
+
+    def bound(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            outer, _chosen.binding = _chosen.binding, binding
+            try:
+                return function(*args, **kwargs)
+            finally:
+                _chosen.binding = outer
+
+        call.__module__ = module
+        return call
+
+    ours = [x for x in globals().values() if inspect.isfunction(x) and x.__module__ == __name__]
+    return {x.__name__: bound(x) for x in ours if x is not backend and not x.__name__.startswith("_")}
 
 
 def backend(name: str) -> AbstractContextManager[None]:
@@ -56,10 +90,12 @@ def ms_deform_attn(
     Returns:
         [B, Q, H * D], in value's dtype.
     """
-    points = () if points_per_level is None else points_per_level
-    return _adapter(value).ms_deform_attn(
-        value, spatial_shapes, sampling_locations, attention_weights, points, method
+    binding, settings = (
+        _binding(value),
+        (make_points(points_per_level), expect_choice("method", method, METHODS)),
     )
+    levels = binding.array_or_integers("spatial_shapes", spatial_shapes)
+    return binding.call(attention.PLAIN, value, *levels, sampling_locations, attention_weights, *settings)
 
 
 def ms_deform_attn_fused(
@@ -82,9 +118,9 @@ def ms_deform_attn_fused(
     Returns:
         [B, Q, H * D], in value's dtype.
     """
-    return _adapter(value).ms_deform_attn_fused(
-        value, spatial_shapes, reference_points, sampling_offsets, attention_logits
-    )
+    binding = _binding(value)
+    levels = binding.array_or_integers("spatial_shapes", spatial_shapes)
+    return binding.call(attention.FUSED, value, *levels, reference_points, sampling_offsets, attention_logits)
 
 
 def roi_align_rotated(
@@ -113,8 +149,8 @@ def roi_align_rotated(
     Returns:
         [K, C, height, width], in input's dtype.
     """
-    settings = output_size, [spatial_scale], sampling_ratio, aligned, clockwise
-    return _adapter(input).roi_align_rotated([input], rois, settings, box_grad)
+    pooling = make_pooling(output_size, [spatial_scale], sampling_ratio, aligned, clockwise)
+    return _binding(input).call(roi_align.POOL, [input], rois, *pooling, bool(box_grad))
 
 
 def multi_level_roi_align_rotated(
@@ -135,10 +171,9 @@ def multi_level_roi_align_rotated(
     """
     if not isinstance(features, (list, tuple)):
         raise TypeError(f"features is a {type(features).__name__}; expected a list or tuple of feature maps")
-    settings = output_size, spatial_scales, sampling_ratio, aligned, clockwise, finest_scale
-    return _adapter(features[0] if features else rois).roi_align_rotated(
-        list(features), rois, settings, box_grad
-    )
+    pooling = make_pooling(output_size, spatial_scales, sampling_ratio, aligned, clockwise, finest_scale)
+    binding = _binding(features[0] if features else rois)
+    return binding.call(roi_align.POOL, list(features), rois, *pooling, bool(box_grad))
 
 
 def box_iou_rotated(
@@ -158,7 +193,8 @@ def box_iou_rotated(
     Returns:
         [N, M], or [N] if `aligned`, in bboxes1's dtype.
     """
-    return _adapter(bboxes1).box_iou_rotated(bboxes1, bboxes2, mode, bool(aligned), bool(clockwise))
+    settings = expect_choice("mode", mode, MODES), bool(aligned), bool(clockwise)
+    return _binding(bboxes1).call(boxes.IOU, bboxes1, bboxes2, *settings)
 
 
 def nms_rotated(
@@ -176,4 +212,6 @@ def nms_rotated(
     Returns:
         The boxes that stay with their scores, [n, 6], and their int64 indices, [n]; best first.
     """
-    return _adapter(dets).nms_rotated(dets, scores, iou_threshold, labels, bool(clockwise))
+    binding = _binding(dets)
+    keep = binding.call(boxes.NMS, dets, scores, make_threshold(iou_threshold), labels, bool(clockwise))
+    return binding.kept_rows(dets, scores, keep), keep

@@ -21,3 +21,8 @@ def execute(*command, cwd=ROOT, path=(), status=0):
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == status, result.stdout + result.stderr
     return result
+
+
+def execute_python(program, **variables):
+    """Runs indented source in a new process, with these further environment variables."""
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], env=os.environ | variables, check=True)

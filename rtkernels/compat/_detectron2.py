@@ -100,5 +100,4 @@ def register(*, force: bool) -> None:
 
 def withdraw() -> None:
     """Make way for the real extension: it would abort the process on finding its operators defined."""
-    _library()._destroy()
-    _library.cache_clear()
+    _library.cache_clear()  # a library unregisters its operators when it is freed

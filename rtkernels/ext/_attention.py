@@ -1,11 +1,13 @@
 """Deformable attention as `mmcv._ext` has it."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from rtkernels._untraced import untraced
+from rtkernels.arrays.untraced import untraced
 from rtkernels.ext._exchange import Exchange
 from rtkernels.ops import attention
-from rtkernels.ops.attention.rules import Call
+from rtkernels.ops.declaration import Operator
+from rtkernels.runtime.arrays import Array
 
 _INPUTS = (
     "value",
@@ -20,9 +22,10 @@ def _exchange(*inputs: Any, **others: Any) -> Exchange:
     return Exchange(**dict(zip(_INPUTS, inputs, strict=True)), **others)
 
 
-def _checked(arrays: Exchange) -> Call:
+def _run(arrays: Exchange, operator: Operator, *first: Any, out: Sequence[Array] = ()) -> Sequence[Array]:
     value, shapes, starts, locations, weights = (arrays[name] for name in _INPUTS)
-    return attention.plain(arrays.host, value, shapes, locations, weights, level_starts=starts)
+    inputs = value, shapes, (), locations, weights, (), "bilinear"
+    return operator.run(arrays.host, *first, *inputs, out=out, starts=starts)
 
 
 @untraced
@@ -41,7 +44,7 @@ def ms_deform_attn_forward(
     """
     levels = value_spatial_shapes, value_level_start_index
     with _exchange(value, *levels, sampling_locations, attention_weights) as arrays:
-        return arrays.give(attention.forward(arrays.host, _checked(arrays)))
+        return arrays.give(_run(arrays, attention.PLAIN)[0])
 
 
 @untraced
@@ -65,9 +68,6 @@ def ms_deform_attn_backward(
         "grad_attn_weight": grad_attn_weight,
     }
     with _exchange(*inputs, grad_output=grad_output, **gradients) as arrays:
-        call = _checked(arrays)
-        shapes = call.value.shape, call.locations.shape, call.weights.shape
-        targets = [arrays.destination(name, shape) for name, shape in zip(gradients, shapes, strict=True)]
-        results = attention.backward(arrays.host, call, arrays["grad_output"], (True, True, True))
-        for target, result in zip(targets, filter(None, results), strict=True):
-            arrays.host.copy(target, result)
+        shapes = [arrays[name].shape for name in ("value", "sampling_locations", "attention_weights")]
+        out = [*map(arrays.destination, gradients, shapes)]
+        _run(arrays, attention.PLAIN_BACKWARD, arrays["grad_output"], (True, True, True), out=out)

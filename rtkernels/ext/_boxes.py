@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from rtkernels._untraced import untraced
+from rtkernels.arrays.untraced import untraced
 from rtkernels.ext._exchange import Exchange
 from rtkernels.ops import boxes, checks
 from rtkernels.ops.boxes import rules
@@ -20,14 +20,11 @@ def box_iou_rotated(boxes1: Any, boxes2: Any, ious: Any, mode_flag: int, aligned
     mode = rules.MODES[int(mode_flag)]
     with Exchange(boxes1=boxes1, boxes2=boxes2, ious=ious) as arrays:
         first, second, target = arrays["boxes1"], arrays["boxes2"], arrays.destination("ious")
-        shape = rules.check_iou(first, second, mode, aligned)
+        shape = rules.check_iou(first, second, mode, aligned).shape
         if target.shape != shape:
             checks.expect_shape("ious", target, "one place for each pair", (prod(shape),))
             target = target.view(shape, (shape[1] * target.strides[0], target.strides[0]))
-        direct = None if arrays.overlaps_another("ious") else target
-        checks.deliver(
-            arrays.host, boxes.iou(arrays.host, first, second, mode, aligned, True, direct), target
-        )
+        boxes.IOU.run(arrays.host, first, second, mode, bool(aligned), True, out=[target])
 
 
 @untraced
@@ -44,4 +41,4 @@ def nms_rotated(
         given, classes = arrays["dets"], arrays["labels"] if multi_label else None
         if multi_label and given.shape[1:] == (6,):
             given = given.view((given.shape[0], 5), given.strides)
-        return arrays.give(boxes.nms(arrays.host, given, arrays["scores"], threshold, classes, True))
+        return arrays.give(*boxes.NMS.run(arrays.host, given, arrays["scores"], threshold, classes, True))

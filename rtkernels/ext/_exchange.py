@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from rtkernels.arrays.binding import host_on
 from rtkernels.ops import checks
 from rtkernels.runtime import cuda, route
 from rtkernels.runtime.arrays import CPU, Array, Shape, dlpack_device, from_dlpack
@@ -42,8 +43,7 @@ class Exchange:
             self._views = {name: view(array.detach()) for name, array in arrays.items()}
             self.host = TorchHost(next(iter(self._views.values())).device, route.current.route)
             return
-        device = dlpack_device(*self._first.__dlpack_device__())
-        self.host = NumpyHost(route.current.route) if device == CPU else CupyHost(device, route.current.route)
+        self.host = host_on(dlpack_device(*self._first.__dlpack_device__()))
         self._views = {name: self._view(array) for name, array in arrays.items()}
 
     def _view(self, array: Any) -> Array:
@@ -77,11 +77,6 @@ class Exchange:
         ):
             raise ValueError(f"{name} is a broadcast view; expected memory of its own for every element")
         return array
-
-    def overlaps_another(self, name: str) -> bool:
-        first, end = self._views[name].extent()
-        others = (array.extent() for other, array in self._views.items() if other != name)
-        return any(first < other_end and other_first < end for other_first, other_end in others)
 
     def give(self, result: Array) -> Any:
         """`result` as an array of the first input's framework; NumPy or CuPy if that can't take one."""

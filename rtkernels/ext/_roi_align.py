@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rtkernels._untraced import untraced
+from rtkernels.arrays.untraced import untraced
 from rtkernels.ext._exchange import Exchange
 from rtkernels.ops import checks, roi_align
 from rtkernels.ops.roi_align import rules
@@ -42,10 +42,9 @@ def roi_align_rotated_forward(
         (pooled_height, pooled_width), [spatial_scale], sampling_ratio, aligned, clockwise
     )
     with Exchange(input=input, rois=rois, output=output) as arrays:
-        target = arrays.destination("output")
-        direct = None if arrays.overlaps_another("output") else target
-        result = roi_align.forward(arrays.host, [arrays["input"]], arrays["rois"], pooling, direct)
-        checks.deliver(arrays.host, result, arrays.destination("output", result.shape))
+        arguments = [arrays["input"]], arrays["rois"], *pooling, False
+        out = arrays.destination("output", roi_align.POOL.infer(*arguments).shape)
+        roi_align.POOL.run(arrays.host, *arguments, out=[out])
 
 
 @untraced
@@ -69,10 +68,9 @@ def roi_align_rotated_backward(
         host, target = arrays.host, arrays.destination("grad_input")
         if len(target.shape) != 4:
             raise checks.wrong_shape("grad_input", target, "[B, C, H, W]")
-        channels_last = rules.is_channels_last(target.shape, target.strides)
         gradient = arrays["grad_output"]
         checks.expect_floats("grad_output", gradient, host.device)
         if target.itemsize > gradient.itemsize:  # the result comes in the incoming gradient's dtype
             gradient = host.dense(gradient, target.dtype)
-        (result,) = roi_align.backward(host, gradient, arrays["rois"], pooling, [target.shape], channels_last)
-        host.copy(target, result)
+        layout = target.shape, rules.is_channels_last(target)
+        roi_align.FEATURE_BACKWARD.run(host, gradient, arrays["rois"], *layout, *pooling, out=[target])

@@ -1,9 +1,12 @@
-"""The operators for JAX, under `jit`, `grad` and `vmap`. Imports no torch.
+"""The operators for JAX, under `jit`, `grad`, `vmap` and `shard_map`. Imports no torch.
 
 Arguments are those of the functions of the same name in `rtkernels`. All but the arrays must be static.
 """
 
-from rtkernels.jax._attention import ms_deform_attn, ms_deform_attn_fused
-from rtkernels.jax._roi_align import multi_level_roi_align_rotated, roi_align_rotated
+from rtkernels._api import _functions_with
+from rtkernels.jax import _binding
 
-__all__ = ["ms_deform_attn", "ms_deform_attn_fused", "multi_level_roi_align_rotated", "roi_align_rotated"]
+_functions = _functions_with(_binding, __name__)
+# NMS gives a result whose length depends on the data, which XLA cannot have.
+__all__ = sorted(name for name in _functions if not name.startswith("nms_"))
+globals().update({name: _functions[name] for name in __all__})

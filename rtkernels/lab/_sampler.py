@@ -134,11 +134,11 @@ class Sampler(Scope):
 
     def _read(self, maps: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """The filter in plain PyTorch, for `backend("reference")`."""
-        from rtkernels.torch.reference import _read
+        from rtkernels.torch.reference.pixels import read_pixels
 
         columns = list(self._taps(x, maps.shape[2], self._borders[0]))
         terms = (
-            _read(maps, row, column, down & across) * (row_weight * weight)[..., None]
+            read_pixels(maps, row, column, down & across) * (row_weight * weight)[..., None]
             for row, down, row_weight in self._taps(y, maps.shape[1], self._borders[1])
             for column, across, weight in columns
         )

@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
-from rtkernels.runtime.arrays import FLOATS, Array, Shape
-
-if TYPE_CHECKING:
-    from rtkernels.runtime.host import Host
+from rtkernels.runtime.arrays import FLOATS, Array
 
 MAX_SIDE = 2**20  # float32 still resolves an eighth of a pixel there
 MAX_PIXELS = 2**31 - 1  # of one image; pixel indices are 32-bit
 MAX_CHANNELS = 2**24  # of one pixel; the bytes between pixels are 32-bit
 MAX_LEVELS = 32
-
-
-class Described(Protocol):
-    @property
-    def shape(self) -> tuple[Any, ...]: ...
-    @property
-    def dtype(self) -> str: ...
-    @property
-    def device(self) -> str: ...
 
 
 @dataclass
@@ -34,10 +22,11 @@ class Description:
     shape: tuple[Any, ...]
     dtype: str
     device: str
+    strides: tuple[Any, ...] | None = None  # None is contiguous
 
 
-Signature = tuple[Shape, str, str]  # a description's fields, as a key
-signature = operator.attrgetter("shape", "dtype", "device")
+Described = Description | Array
+signature = operator.attrgetter("shape", "dtype", "device", "strides")  # a description's fields, as a key
 
 
 def expect_floats(name: str, array: Described, device: str) -> None:
@@ -62,22 +51,29 @@ def expect_at_most(what: str, size: Any, limit: int) -> None:
         raise ValueError(f"{what} is {size}; the limit is {limit}")
 
 
-def destination(
-    host: Host, out: Array | None, shape: Shape, dtype: str, strides: Shape | None = None
-) -> Array:
-    """Where a kernel writes: `out` if it has the right layout, else new memory. See `deliver`."""
-    if out is not None:
-        expect_floats("the output", out, host.device)
-        expect_shape("the output", out, "the result's", shape)
-        if out.read_only:
-            raise ValueError("the output is read-only; expected a writable array")
-        if out.dtype == dtype and (out.strides == strides if strides else out.contiguous):
-            return out
-    return host.empty(shape, dtype, strides)
+def expect_choice(name: str, given: Any, choices: Collection[str]) -> str:
+    if not isinstance(given, str) or given not in choices:
+        raise ValueError(f"{name} is {given!r}; expected {' or '.join(map(repr, choices))}")
+    return given
 
 
-def deliver(host: Host, result: Array, out: Array | None) -> Array:
-    if out is None or out is result:
-        return result
-    host.copy(out, result)
-    return out
+def expect_gradient_of(result: Description, grad_output: Described) -> None:
+    expect_floats("grad_output", grad_output, result.device)
+    expect_shape("grad_output", grad_output, "the result's", result.shape)
+
+
+def like(array: Described) -> Description:
+    """A contiguous array of the same shape and dtype."""
+    return Description(array.shape, array.dtype, array.device)
+
+
+def flat_pairs(name: str, pairs: Any, symbols: Any = ()) -> tuple[Any, ...]:
+    """Integers from a sequence of pairs. Those of the types `symbols` stay as they are."""
+    try:
+        flat = [side for height, width in pairs for side in (height, width)]
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} is {pairs!r}; expected (height, width) pairs") from None
+    try:
+        return tuple([n if type(n) is int or isinstance(n, symbols) else operator.index(n) for n in flat])
+    except TypeError:
+        raise TypeError(f"{name} is {pairs!r}; expected integers") from None

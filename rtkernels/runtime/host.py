@@ -1,4 +1,4 @@
-"""What an adapter lends an operator for one call: device, stream, threads and a way to allocate."""
+"""What a binding lends an operator for one call: device, stream, threads and a way to allocate."""
 
 from __future__ import annotations
 
@@ -78,14 +78,10 @@ class Host:
     def perform(self, step: Callable[..., None], *arguments: Any) -> None:
         """Calls `step` with each `Array` replaced by its address.
 
-        An adapter may record these steps with the allocations and copies between them, and replay them
-        for later inputs of the same layout. So a pass that touches memory in another way, or decides
-        anything by what it holds, must call `forbid_replay`.
+        A binding may record these steps with the allocations and copies between them, and replay them for
+        later inputs of the same layout, if the operator's declaration allows it.
         """
         step(*[x.address if type(x) is Array else x for x in arguments])
-
-    def forbid_replay(self) -> None:
-        """See `perform`."""
 
     def copy(self, destination: Array, source: Array) -> None:
         """Between arrays of one shape, with any strides and dtypes."""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+DEFAULT = "auto"
 BACKENDS = ("auto", "emulator", "reference")
 
 
@@ -33,10 +34,11 @@ _serial = itertools.count(1)
 
 class _Current(threading.local):
     def __init__(self) -> None:
-        self.route = "auto"
+        self.route = DEFAULT
 
 
 current = _Current()
+after_block: list[Callable[[], None]] = []  # called when a `choose` block has ended
 
 
 def register(variant: Variant) -> str:
@@ -75,3 +77,5 @@ class choose:
 
     def __exit__(self, *exception: object) -> None:
         current.route = self._outer.pop()
+        for listener in after_block:
+            listener()

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from rtkernels.torch.private import keep_gpu_busy
+
 Run = Callable[[], Any]  # gives an array, or a list of them
 
 _LEAST_ROUNDS = 5
@@ -127,7 +129,7 @@ def _queued_milliseconds(run: Run, milliseconds: float, device: str) -> float:
     repeats = min(_MOST_QUEUED, math.ceil(_TURN_SECONDS * 1e3 / milliseconds))
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     with torch.cuda.device(device):
-        torch.cuda._sleep(int((2 * repeats * milliseconds + 1) * _CYCLES_PER_MILLISECOND))
+        keep_gpu_busy(int((2 * repeats * milliseconds + 1) * _CYCLES_PER_MILLISECOND))
         start.record()
         for _ in range(repeats):
             run()

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rtkernels.ops import attention, roi_align
 from rtkernels.ops.roi_align.rules import make_pooling
-from rtkernels.torch import functional
+from rtkernels.torch import binding
 
 
 class MultiScaleDeformableAttention(nn.Module):
@@ -98,9 +99,10 @@ class MultiScaleDeformableAttention(nn.Module):
             value = value.masked_fill(key_padding_mask.bool().unsqueeze(2), 0)
         if reference_points.dim() == 4:  # mmcv broadcasts them
             reference_points = reference_points.expand(query.shape[0], query.shape[1], self.num_levels, -1)
-        sampled = functional.ms_deform_attn_fused(
+        sampled = binding.call(
+            attention.FUSED,
             value.unflatten(2, (self.num_heads, -1)),
-            spatial_shapes,
+            *binding.array_or_integers("spatial_shapes", spatial_shapes),
             reference_points,
             self.sampling_offsets(query).unflatten(2, (self.num_heads, self.num_levels, self.num_points, 2)),
             self.attention_weights(query).unflatten(2, (self.num_heads, self.num_levels * self.num_points)),
@@ -136,7 +138,7 @@ class RoIAlignRotated(nn.Module):
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
         settings = self.output_size, [self.spatial_scale], self.sampling_ratio, self.aligned, self.clockwise
-        return functional.roi_align_rotated([input], rois, settings, self.box_grad)
+        return binding.call(roi_align.POOL, [input], rois, *make_pooling(*settings), bool(self.box_grad))
 
     def extra_repr(self) -> str:
         return _settings(self, "output_size spatial_scale sampling_ratio aligned clockwise box_grad")
@@ -163,15 +165,9 @@ class MultiLevelRoIAlignRotated(nn.Module):
         self.box_grad = box_grad
 
     def forward(self, features: Sequence[Tensor], rois: Tensor) -> Tensor:
-        settings = (
-            self.output_size,
-            self.spatial_scales,
-            self.sampling_ratio,
-            self.aligned,
-            self.clockwise,
-            self.finest_scale,
-        )
-        return functional.roi_align_rotated(list(features), rois, settings, self.box_grad)
+        settings = self.output_size, self.spatial_scales, self.sampling_ratio, self.aligned, self.clockwise
+        pooling = make_pooling(*settings, self.finest_scale)
+        return binding.call(roi_align.POOL, list(features), rois, *pooling, bool(self.box_grad))
 
     def extra_repr(self) -> str:
         return _settings(

@@ -1,4 +1,4 @@
-"""Records what a pass allocates and launches, and replays that for later tensors of the same layout.
+"""Records what an operator allocates and launches, and replays that for later tensors of the same layout.
 
 Checking and planning a call take longer than most kernels do on a GPU, and a model repeats a few layouts.
 """
@@ -7,18 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rtkernels.ops.declaration import Operator, Settings
 from rtkernels.runtime.arrays import Array, Shape, Stream
-from rtkernels.runtime.route import resolve
-from rtkernels.torch import memory
-from rtkernels.torch.bridge import TorchHost, current_stream, gpu_of, hidden_from_dynamo, tensor_of, view
+from rtkernels.torch import memory, private, shortcut
+from rtkernels.torch.bridge import TorchHost, gpu_of, tensor_of, view
 
-# pass(host, arrays, *settings). The first array decides the device.
-Pass = Callable[..., Sequence[Array | None]]
 Replay = Callable[[Sequence[Tensor], list[int]], list[Any]]
 
 _MOST_LAYOUTS = 2048
@@ -28,7 +26,7 @@ _seen: set[Hashable] = set()
 _replays: dict[Hashable, Replay | None] = {}
 _address = Tensor.data_ptr
 _misalignment = (15).__and__  # kernels are specialised on alignment, up to 16 bytes
-_threads, _deterministic = torch.get_num_threads, torch._C._get_deterministic_algorithms
+_threads, _deterministic = torch.get_num_threads, torch.are_deterministic_algorithms_enabled
 
 
 def forget() -> None:
@@ -40,46 +38,48 @@ def _copy(destination: Tensor, to_layout: Any, source: Tensor, from_layout: Any)
     destination.as_strided(*to_layout).copy_(source.as_strided(*from_layout))
 
 
+class _Slot(NamedTuple):
+    """Where a replay finds an argument: among its "tensor"s, their "address"es, "constant"s or "stream"."""
+
+    kind: str
+    place: int
+
+
 class _Recorder(TorchHost):
-    """Notes each argument of a step as (kind, index), where a tensor's index is its place in `tensors`."""
+    """A host that also writes down each step, with slots in place of the arguments."""
 
     def __init__(self, route: str, inputs: Sequence[Array]) -> None:
         super().__init__(inputs[0].device, route)
         self.inputs, self.replayable = len(inputs), True
-        self.tensors: list[Tensor] = [array.owner for array in inputs]
+        self.tensors: list[Tensor] = [array.owner for array in inputs]  # then those allocated
         self.constants: list[Any] = []
-        self.tables: list[Array] = []
-        self.steps: list[tuple[Callable[..., Any], list[tuple[str, int]]]] = []
+        self.tables: list[Array] = []  # whose addresses are among the constants
+        self.steps: list[tuple[Callable[..., Any], list[_Slot]]] = []
 
     def _place(self, tensor: Tensor) -> int | None:
         return next((place for place, known in enumerate(self.tensors) if known is tensor), None)
 
-    def _note(self, argument: Any) -> tuple[str, int]:
+    def _slot(self, argument: Any) -> _Slot:
         if type(argument) is Stream:
-            return "stream", 0
+            return _Slot("stream", 0)
         if isinstance(argument, Tensor) and (place := self._place(argument)) is not None:
-            return "tensor", place
+            return _Slot("tensor", place)
         if type(argument) is Array:
             if (place := self._place(argument.owner)) is not None:
                 self.replayable &= argument.address == argument.owner.data_ptr()
-                return "address", place
+                return _Slot("address", place)
             self.replayable &= argument.size * argument.itemsize <= _MOST_CONSTANT_BYTES
             self.tables.append(argument)
             argument = argument.address
         self.constants.append(argument)
-        return "constant", len(self.constants) - 1
+        return _Slot("constant", len(self.constants) - 1)
 
     def _record(self, step: Callable[..., Any], *arguments: Any) -> None:
-        if self.replayable:
-            self.steps.append((step, [*map(self._note, arguments)]))
-
-    def forbid_replay(self) -> None:
-        self.replayable = False
+        self.steps.append((step, [*map(self._slot, arguments)]))
 
     def empty(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
         array = super().empty(shape, dtype, strides)
-        if self.replayable:
-            self.tensors.append(array.owner)
+        self.tensors.append(array.owner)
         return array
 
     def scratch(self, count: int, dtype: str) -> Array:
@@ -99,68 +99,69 @@ class _Recorder(TorchHost):
         super().perform(step, *arguments)
         self._record(step, *arguments)
 
-    def finish(self, results: Sequence[Array | None]) -> Replay | None:
-        outputs = []
-        for array in results:
-            if array is not None and tensor_of(array) is not array.owner:
-                outputs.append((self._note(array.owner), (array.shape, array.strides)))
-            else:
-                outputs.append((self._note(array and array.owner), ()))  # type: ignore[arg-type]
-        used = {index for _, notes in self.steps for kind, index in notes if kind in ("tensor", "address")}
+    def finish(self, results: Sequence[Array]) -> Replay | None:
+        used = {place for _, slots in self.steps for kind, place in slots if kind in ("tensor", "address")}
         # A result that no step touched was written behind our back.
-        if not self.replayable or any(x and x.size and self._place(x.owner) not in used for x in results):
+        if not self.replayable or any(x.size and self._place(x.owner) not in used for x in results):
             return None
-        gpu, inputs, count = gpu_of(self.device), self.inputs, len(self.tensors)
-        allocations = [(tuple(x.shape), x.stride(), x.dtype, gpu) for x in self.tensors[inputs:]]
-        # Where each kind starts in a replay's `values`.
-        starts = {"stream": 0, "tensor": 1, "address": 1 + count, "constant": 1 + 2 * count}
+        gpu, count = gpu_of(self.device), len(self.tensors)
+        allocations = [(tuple(x.shape), x.stride(), x.dtype, gpu) for x in self.tensors[self.inputs :]]
+        starts = {"stream": 0, "tensor": 1, "address": 1 + count, "constant": 1 + 2 * count}  # in `values`
 
-        def picker(notes: list[tuple[str, int]]) -> Callable[[list[Any]], Any]:
-            first, *others = [starts[kind] + index for kind, index in notes]
+        def picker(slots: list[_Slot]) -> Callable[[list[Any]], Any]:
+            first, *others = [starts[kind] + place for kind, place in slots]
             return itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
 
-        steps = [(step, picker(notes)) for step, notes in self.steps]
-        picks = [(starts[kind] + index, layout) for (kind, index), layout in outputs]
+        steps = [(step, picker(slots)) for step, slots in self.steps]
+        views = [() if tensor_of(x) is x.owner else (x.shape, x.strides) for x in results]
+        outputs = [(1 + self._slot(x.owner).place, view) for x, view in zip(results, views, strict=True)]
         constants = [*self.constants, self.tables]
 
-        def replay(tensors: Sequence[Tensor], addresses: list[int]) -> list[Any]:
+        def replay(tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
             made = [memory.allocate(*allocation) for allocation in allocations]
-            stream = 0 if gpu is None else current_stream(gpu)
+            stream = 0 if gpu is None else private.current_stream(gpu)
             values: list[Any] = [stream, *tensors, *made, *addresses, *map(_address, made), *constants]
             for step, pick in steps:
                 step(*pick(values))
-            return [values[at].as_strided(*layout) if layout else values[at] for at, layout in picks]
+            return [values[at].as_strided(*view) if view else values[at] for at, view in outputs]
 
         return replay
 
 
 def _run_afresh(
-    key: Hashable, function: Pass, route: str, tensors: Sequence[Tensor], settings: Any
-) -> list[Any]:
-    # Many layouts never come again, so only the second call is recorded. A variant's passes may do anything.
-    if key in _seen and key not in _replays and not resolve(route)[1].functions:
-        arrays = [view(tensor.detach()) for tensor in tensors]  # one tensor may be given twice
-        results = function(recorder := _Recorder(route, arrays), arrays, *settings)
+    key: Hashable, operator: Operator, route: str, settings: Settings, tensors: Sequence[Tensor]
+) -> list[Tensor]:
+    # Many layouts never come again, so only the second call is recorded.
+    again = key in _seen and key not in _replays
+    arrays = [view(tensor.detach() if again else tensor) for tensor in tensors]  # one may be given twice
+    host, arguments = TorchHost(arrays[0].device, route), operator.join(settings, arrays)
+    # A variant's passes may do anything.
+    if again and operator.replays and not host.variant.functions and operator.replays(host, *arguments):
+        results = operator.run(recorder := _Recorder(route, arrays), *arguments)
         _replays[key] = recorder.finish(results)
     else:
-        arrays = [*map(view, tensors)]
-        results = function(TorchHost(arrays[0].device, route), arrays, *settings)
-        if len(_seen) >= _MOST_LAYOUTS:
-            forget()
-        _seen.add(key)
-    return [array and tensor_of(array) for array in results]
+        results = operator.run(host, *arguments)
+        if again:
+            _replays[key] = None
+        elif key is not None:
+            if len(_seen) >= _MOST_LAYOUTS:
+                forget()
+            _seen.add(key)
+    return [*map(tensor_of, results)]
 
 
-@hidden_from_dynamo
+@private.hidden_from_dynamo
 def run(
-    function: Pass, route: str, tensors: Sequence[Tensor], *settings: Hashable, layout: Hashable | None = None
-) -> list[Any]:
-    """The pass's results as tensors. Equal settings must mean the same: 2 and 2.0 share a replay.
-
-    `layout` is the tensors' `shortcut.plain_layout`, if the caller has it.
-    """
+    operator: Operator, route: str, settings: Settings, tensors: Sequence[Tensor], layout: Hashable = None
+) -> list[Tensor]:
+    """Equal settings must mean the same: 2 and 2.0 share a replay. `layout` is `layout_of(tensors)`."""
+    if not (operator.replays and shortcut.ENABLED):
+        return _run_afresh(None, operator, route, settings, tensors)
     addresses = [*map(_address, tensors)]
-    layout = layout or tuple([(x.shape, x.stride(), x.dtype, x.device) for x in tensors])
-    key = (function, route, settings, _threads(), _deterministic(), layout, *map(_misalignment, addresses))
+    layout = layout or shortcut.layout_of(tensors)
+    key = (operator, route, settings, _threads(), _deterministic(), layout, *map(_misalignment, addresses))
+    for at in operator.planned_places:
+        if settings[at] and (table := operator.join(settings, tensors)[at]).is_cpu:
+            key += (repr(table.tolist()),)
     replay = _replays.get(key)
-    return replay(tensors, addresses) if replay else _run_afresh(key, function, route, tensors, settings)
+    return replay(tensors, addresses) if replay else _run_afresh(key, operator, route, settings, tensors)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from commands import execute_python
 
 import rtkernels
 import rtkernels.jax
@@ -52,6 +53,14 @@ def pool_pyramid(package, features, rois):
     )
 
 
+def box_inputs(seed=0):
+    return [random(8, 5, seed=seed + i) * np.float32([3, 3, 4, 4, 6]) + 1 for i in (0, 9)]
+
+
+def overlap(package, first, second):
+    return package.box_iou_rotated(first, second, "iof", aligned=True)
+
+
 def in_torch(function, inputs):
     """The result, and the gradients of the sum of its sines."""
     leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in inputs]
@@ -91,6 +100,7 @@ operators = pytest.mark.parametrize(("function", "make"), [(attend, attention_in
         (attend_fused, attention_inputs),
         (pool, roi_inputs),
         (pool_pyramid, roi_inputs),
+        (overlap, box_inputs),
     ],
 )
 def test_jit_and_grad(function, make):
@@ -156,6 +166,30 @@ def test_bfloat16_values_with_float32_coordinates(function, make):
 @pytest.mark.parametrize(("function", "inputs"), [(attend, attention_inputs(0, 0)), (pool, roi_inputs(0, 0))])
 def test_no_queries_or_boxes(function, inputs):
     assert_all_close(jax.jit(in_jax(function))(*inputs), in_torch(function, inputs))
+
+
+def test_pairwise_iou_is_a_constant():
+    first, second = box_inputs()
+    expected = rtkernels.box_iou_rotated(first, second[:3])
+    np.testing.assert_array_equal(jax.jit(rtkernels.jax.box_iou_rotated)(first, second[:3]), expected)
+    assert not jax.grad(lambda x: rtkernels.jax.box_iou_rotated(x, second).sum())(first).any()
+
+
+def test_gradients_under_shard_map():
+    """The boxes are split between two devices, which share the features."""
+    program = """
+        import jax, numpy as np, rtkernels.jax
+        from jax.sharding import Mesh, PartitionSpec as P
+        random = np.random.default_rng(0).random
+        inputs = random((2, 5, 13, 17), "f"), random((8, 6), "f") * np.float32([2, 17, 13, 9, 9, 6])
+        pool = lambda *x: rtkernels.jax.roi_align_rotated(*x, 2, box_grad=True)
+        split = jax.shard_map(pool, mesh=Mesh(jax.devices(), "i"), in_specs=(P(), P("i")), out_specs=P("i"))
+        found, expected = (jax.grad(lambda *x: (f(*x) ** 2).sum(), (0, 1))(*inputs) for f in (split, pool))
+        assert len(jax.devices()) == 2 and all(x.any() for x in expected)
+        for pair in zip(found, expected):
+            np.testing.assert_allclose(*pair, rtol=1e-5, atol=1e-6)
+    """
+    execute_python(program, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
 
 
 def test_bad_arguments_are_refused_while_tracing():

@@ -12,7 +12,7 @@ from onnx import helper
 from onnx_cases import assert_close, attention_case, roi_case, session
 
 from rtkernels.onnx import _ort, get_onnxruntime_op_path
-from rtkernels.ops import attention
+from rtkernels.ops.attention import cpu as kernels
 
 
 def run(case):
@@ -47,7 +47,6 @@ def test_each_node_keeps_its_own_attributes():
 
 def test_kernels_work_on_the_runtimes_own_memory(monkeypatch):
     case, seen = attention_case(), []
-    kernels = attention._kernels("cpu")
     forward = kernels.forward
 
     def spy(host, call, out):

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 def _run(
     allocate: Allocate, value: Array, shapes: Array, starts: Array, locations: Array, weights: Array
 ) -> None:
-    host = NumpyHost()
-    call = attention.plain(host, value, shapes, locations, weights, level_starts=starts)
-    attention.forward(host, call, allocate(attention.rules.output_shape(value, locations)))
+    arguments = value, shapes, (), locations, weights, (), "bilinear"
+    output = allocate(attention.PLAIN.infer(*arguments).shape)
+    attention.PLAIN.run(NumpyHost(), *arguments, out=[output], starts=starts)
 
 
 def _lower(value: Value, shapes: Value, starts: Value, locations: Value, weights: Value) -> Value:

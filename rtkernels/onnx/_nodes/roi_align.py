@@ -21,10 +21,8 @@ def _pooling(output_height: int, output_width: int, spatial_scale: float, **othe
 
 
 def _run(allocate: Allocate, features: Array, rois: Array, **attributes: Any) -> None:
-    pooling = _pooling(**attributes)
-    rules.check([features], rois, pooling)  # before the output's shape is taken from them
-    output = allocate((rois.shape[0], features.shape[1], pooling.height, pooling.width))
-    roi_align.forward(NumpyHost(), [features], rois, pooling, output)
+    arguments = [features], rois, *_pooling(**attributes), False
+    roi_align.POOL.run(NumpyHost(), *arguments, out=[allocate(roi_align.POOL.infer(*arguments).shape)])
 
 
 def _lower(features: Value, rois: Value, **attributes: Any) -> Value:

@@ -1,63 +1,34 @@
-"""Multi-scale deformable attention on `Array`s: `plain` or `fused` checks a call, the passes run it."""
+"""Multi-scale deformable attention, plain and fused, each with its backward operator.
+
+Level sizes come as the array `spatial_shapes` or, if that is None, flat in `level_sizes`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache, lru_cache
-from types import ModuleType
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 from rtkernels.ops import checks
 from rtkernels.ops.attention import rules
 from rtkernels.ops.attention.rules import Call, Form
-from rtkernels.ops.checks import Description, Signature, signature
+from rtkernels.ops.declaration import Backward, Operator, always, kernel_pass
 from rtkernels.runtime.arrays import CPU, Array, compute_dtype
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.route import Variant
-
-Shapes = Array | Sequence[int]  # [L, 2], or flat: height, width, height, width...
-
-
-@cache
-def _kernels(backend: str) -> ModuleType:
-    if backend == "cpu":
-        from rtkernels.ops.attention import cpu
-
-        return cpu
-    from rtkernels.ops.attention import cuda
-
-    return cuda
-
-
-# A model repeats a few signatures, and checking one takes as long as a small call's kernel.
-@lru_cache(maxsize=1024)
-def _form(variant: Variant, levels: int, points: tuple[int, ...], method: str, *inputs: Signature) -> Form:
-    """`inputs` are the value, locations, weights and, in the fused form, reference points."""
-    value, locations, weights, *reference = [Description(*signature) for signature in inputs]
-    if reference:
-        points = rules.check_fused(value, levels, reference[0], locations, weights)
-    else:
-        points = rules.check_plain(value, levels, locations, weights, points, method)
-    filter = (method == "bilinear" and variant.filter) or rules.METHODS[method]
-    dtypes = value.dtype, locations.dtype, weights.dtype, (reference or [locations])[0].dtype
-    reference_size = reference[0].shape[3] if reference else 0
-    return Form(value.shape[3], points, filter, *dtypes, reference_size, compute_dtype(*dtypes))
 
 
 def _levels(
-    host: Host, pixels: int, levels: int, shapes: Shapes, starts: Array | None
+    host: Host, pixels: int, shapes: Array | None, sizes: tuple[int, ...] | None, starts: Array | None
 ) -> tuple[tuple[int, ...] | None, Array | None, Array | None]:
     """A call's `sizes`, `shapes` and `starts`."""
-    sizes = on_device = None
-    if not isinstance(shapes, Array):
-        sizes = rules.checked_sizes(pixels, *shapes)
-    elif host.backend != CPU and shapes.device == host.device:
-        on_device = host.dense(shapes, "int64")  # reading them would wait for the device
-    else:
-        sizes = rules.checked_sizes(pixels, *shapes.tolist())
+    count = len(sizes or ()) // 2 if shapes is None else shapes.shape[0]
+    if shapes is not None and host.backend != CPU and shapes.device == host.device:
+        sizes, shapes = None, host.dense(shapes, "int64")  # reading them would wait for the device
+    elif shapes is not None:
+        sizes, shapes = rules.checked_sizes(pixels, *shapes.tolist()), None
     if starts is None:
-        return sizes, on_device, None
-    checks.expect_shape("level_start_index", starts, "[L]", (levels,))
+        return sizes, shapes, None
+    checks.expect_shape("level_start_index", starts, "[L]", (count,))
     if "int" not in starts.dtype:
         raise TypeError(f"level_start_index has dtype {starts.dtype}; expected integers")
     if sizes is not None and starts.device == CPU:
@@ -65,60 +36,104 @@ def _levels(
         return sizes, None, None
     if starts.device != host.device:
         raise ValueError(f"level_start_index is on {starts.device}; expected it with spatial_shapes")
-    return sizes, on_device, host.dense(starts, "int64")
+    return sizes, shapes, host.dense(starts, "int64")
 
 
-def plain(
+def _plain_call(
     host: Host,
     value: Array,
-    shapes: Shapes,
+    shapes: Array | None,
+    sizes: tuple[int, ...],
     locations: Array,
     weights: Array,
-    points_per_level: Sequence[int] = (),
+    points: tuple[int, ...] = (),
     method: str = "bilinear",
-    level_starts: Array | None = None,
+    starts: Array | None = None,
+    reference: Array | None = None,
 ) -> Call:
-    """`level_starts` other than the running sum are refused: by ValueError, or on a GPU by NaN."""
-    count, dense = rules.count_levels(shapes, value.device), host.dense
-    form = _form(
-        host.variant, count, tuple(points_per_level), method, *map(signature, (value, locations, weights))
+    """`starts` other than the running sum are refused: by ValueError, or on a GPU by NaN."""
+    points = points or (locations.shape[4],) * locations.shape[3]
+    filter = (method == "bilinear" and host.variant.filter) or rules.METHODS[method]
+    dtypes = value.dtype, locations.dtype, weights.dtype, (reference or locations).dtype
+    reference_size = reference.shape[3] if reference else 0
+    form = Form(value.shape[3], points, filter, *dtypes, reference_size, compute_dtype(*dtypes))
+    levels, dense = _levels(host, value.shape[1], shapes, sizes, starts), host.dense
+    return Call(form, dense(value), *levels, dense(locations), dense(weights), reference and dense(reference))
+
+
+def _fused_call(host: Host, *arguments: Any) -> Call:
+    value, shapes, sizes, reference, offsets, logits = arguments
+    return _plain_call(host, value, shapes, sizes, offsets, logits, reference=reference)
+
+
+def _reads_nothing(call: Call) -> bool:
+    return 0 in call.locations.shape or 0 in call.value.shape
+
+
+def _declare(
+    name: str, parameters: str, check: Callable[..., Any], make_call: Callable[..., Call], *inputs: str
+) -> tuple[Operator, Operator]:
+    """`inputs` name the value, locations, weights and any reference points: the order of the gradients."""
+    parameters = f"Tensor value, Tensor? spatial_shapes, SymInt[] level_sizes, {parameters}"
+
+    def fill(host: Host, out: Array, *arguments: Any, **options: Any) -> None:
+        call = make_call(host, *arguments, **options)
+        if _reads_nothing(call):
+            host.copy(out, host.zeros(out.shape, out.dtype))
+        else:
+            kernel_pass(host, __name__, "forward", "attention_")(host, call, out)
+
+    def gradients(backward: Backward, grad_output: Any, *arguments: Any) -> dict[str, Any]:
+        needs = tuple([name in backward.needs for name in inputs])
+        found = backward.call(backward_operator, grad_output, needs, *arguments)
+        return dict(zip(compress(inputs, needs), found, strict=True))
+
+    def infer_gradients(grad_output: Any, needs: Sequence[bool], *arguments: Any) -> list[Any]:
+        checks.expect_gradient_of(check(*arguments), grad_output)
+        return [checks.like(arguments[operator.names.index(name)]) for name in compress(inputs, needs)]
+
+    def compute_gradients(host: Host, grad_output: Array, needs: Any, *arguments: Any, **options: Any) -> Any:
+        call, needs = make_call(host, *arguments, **options), [*needs, False][:4]
+        if _reads_nothing(call):
+            arrays: Any = call.value, call.locations, call.weights, call.reference
+            return [host.zeros(array.shape, array.dtype) for array in compress(arrays, needs)]
+        backward = kernel_pass(host, __name__, "backward", "attention_")
+        return [*compress(backward(host, call, host.dense(grad_output, call.value.dtype), needs), needs)]
+
+    shared: dict[str, Any] = {"replays": always, "planned_from": ("spatial_shapes",)}
+    operator = Operator(
+        name,
+        parameters,
+        check,
+        fill=fill,
+        gradients=gradients,
+        differentiable=inputs,
+        batched=inputs,
+        **shared,
     )
-    levels = _levels(host, value.shape[1], count, shapes, level_starts)
-    return Call(form, dense(value), *levels, dense(locations), dense(weights), None)
-
-
-def fused(host: Host, value: Array, shapes: Shapes, reference: Array, offsets: Array, logits: Array) -> Call:
-    count, dense = rules.count_levels(shapes, value.device), host.dense
-    form = _form(host.variant, count, (), "bilinear", *map(signature, (value, offsets, logits, reference)))
-    levels = _levels(host, value.shape[1], count, shapes, None)
-    return Call(form, dense(value), *levels, dense(offsets), dense(logits), dense(reference))
-
-
-def _pass(host: Host, name: str) -> Any:
-    return host.variant.functions.get(f"attention_{name}") or getattr(_kernels(host.backend), name)
-
-
-def forward(host: Host, call: Call, out: Array | None = None) -> Array:
-    shape, dtype = rules.output_shape(call.value, call.locations), call.value.dtype
-    result = checks.destination(host, out, shape, dtype)
-    if 0 in shape or 0 in call.locations.shape or 0 in call.value.shape:
-        return checks.deliver(host, host.zeros(shape, dtype), out)
-    _pass(host, "forward")(host, call, result)
-    return checks.deliver(host, result, out)
-
-
-def backward(
-    host: Host, call: Call, grad_output: Array, needs: Sequence[bool] = (True,) * 4
-) -> list[Array | None]:
-    """Gradients of value, locations, weights and (fused) reference points; None where not needed."""
-    checks.expect_floats("grad_output", grad_output, host.device)
-    checks.expect_shape(
-        "grad_output", grad_output, "[B, Q, H*D]", rules.output_shape(call.value, call.locations)
+    backward_operator = Operator(
+        f"{name}_backward",
+        f"Tensor grad_output, bool[] needs, {parameters}",
+        infer_gradients,
+        returns="Tensor[]",
+        compute=compute_gradients,
+        batched=("grad_output", *inputs),
+        **shared,
     )
-    inputs = call.value, call.locations, call.weights, call.reference
-    wanted = [array if need else None for array, need in zip(inputs, (*needs, False), strict=False)]
-    if 0 in call.locations.shape or 0 in call.value.shape:
-        return [array and host.zeros(array.shape, array.dtype) for array in wanted]
-    grad_output = host.dense(grad_output, call.value.dtype)
-    gradients = _pass(host, "backward")(host, call, grad_output, [array is not None for array in wanted])
-    return [array and gradient for array, gradient in zip(wanted, gradients, strict=True)]
+    return operator, backward_operator
+
+
+PLAIN, PLAIN_BACKWARD = _declare(
+    "ms_deform_attn",
+    "Tensor sampling_locations, Tensor attention_weights, int[] points_per_level, str method",
+    rules.check_plain,
+    _plain_call,
+    *("value", "sampling_locations", "attention_weights"),
+)
+FUSED, FUSED_BACKWARD = _declare(
+    "ms_deform_attn_fused",
+    "Tensor reference_points, Tensor sampling_offsets, Tensor attention_logits",
+    rules.check_fused,
+    _fused_call,
+    *("value", "sampling_offsets", "attention_logits", "reference_points"),
+)

@@ -8,7 +8,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rtkernels.ops import checks
-from rtkernels.ops.checks import Described, expect_at_most, expect_floats, expect_shape, wrong_shape
+from rtkernels.ops.checks import (
+    Described,
+    Description,
+    expect_at_most,
+    expect_floats,
+    expect_shape,
+    wrong_shape,
+)
 from rtkernels.ops.sampling.filters import BILINEAR, DISCRETE, Filter
 from rtkernels.runtime.arrays import CPU, Array
 
@@ -17,7 +24,7 @@ METHODS = {"bilinear": BILINEAR, "discrete": DISCRETE}
 
 
 class Form(NamedTuple):
-    """In the fused form, "locations" are offsets and "weights" are logits."""
+    """What the kernels are specialised on. When fused, "locations" are offsets and "weights" are logits."""
 
     channels: int
     points: tuple[int, ...]  # per level
@@ -43,48 +50,19 @@ class Call(NamedTuple):
     reference: Array | None
 
 
-def flatten_shapes(spatial_shapes: Any) -> list[Any]:
-    """From a Python sequence of pairs."""
+def make_points(points_per_level: Any) -> tuple[int, ...]:
+    """From what users pass."""
     try:
-        return [side for height, width in spatial_shapes for side in (height, width)]
-    except (TypeError, ValueError):
-        raise ValueError(f"spatial_shapes is {spatial_shapes!r}; expected (height, width) pairs") from None
-
-
-def flatten_points(points_per_level: Any) -> list[int]:
-    try:
-        return [operator.index(count) for count in points_per_level]
+        return () if points_per_level is None else tuple([operator.index(n) for n in points_per_level])
     except TypeError:
         raise TypeError(
             f"points_per_level is {points_per_level!r}; expected a sequence of integers"
         ) from None
 
 
-def count_levels(shapes: Any, device: str) -> int:
-    """`shapes` is flat, or describes an [L, 2] array."""
-    if isinstance(shapes, (list, tuple)):
-        levels = len(shapes) // 2
-    else:
-        if len(shapes.shape) != 2 or shapes.shape[1] != 2:
-            raise wrong_shape("spatial_shapes", shapes, "[L, 2]")
-        if "int" not in shapes.dtype:
-            raise TypeError(f"spatial_shapes has dtype {shapes.dtype}; expected integers")
-        if shapes.device not in (CPU, device):
-            raise ValueError(f"spatial_shapes is on {shapes.device}; expected it on {device} or the CPU")
-        levels = shapes.shape[0]
-    if levels == 0:
-        raise ValueError("spatial_shapes is empty; expected at least one level")
-    expect_at_most("the number of levels in spatial_shapes", levels, checks.MAX_LEVELS)
-    return levels
-
-
-@lru_cache(maxsize=256, typed=True)
-def checked_sizes(pixels: int, *flat: Any) -> tuple[int, ...]:
-    pairs = list(zip(flat[::2], flat[1::2], strict=True))
-    try:
-        sizes = tuple(map(operator.index, flat))
-    except TypeError:
-        raise TypeError(f"spatial_shapes is {pairs}; expected integers") from None
+@lru_cache(maxsize=256)
+def checked_sizes(pixels: int, *sizes: int) -> tuple[int, ...]:
+    pairs = list(zip(sizes[::2], sizes[1::2], strict=True))
     if min(sizes) < 0:
         raise ValueError(f"spatial_shapes is {pairs}; expected no negative size")
     expect_at_most("a side in spatial_shapes", max(sizes), checks.MAX_SIDE)
@@ -103,12 +81,29 @@ def check_starts(starts: Sequence[int], sizes: Sequence[int]) -> None:
         )
 
 
-def _check_value(value: Described) -> None:
+def _check_levels(value: Described, shapes: Described | None, sizes: Sequence[Any]) -> Any:
+    """Returns L."""
     if len(value.shape) != 4:
         raise wrong_shape("value", value, "[B, S, H, D]")
     expect_floats("value", value, value.device)
     expect_at_most("value's number of pixels S", value.shape[1], checks.MAX_PIXELS)
     expect_at_most("value's H*D", value.shape[2] * value.shape[3], checks.MAX_CHANNELS)
+    if shapes is not None:
+        if len(shapes.shape) != 2 or shapes.shape[1] != 2:
+            raise wrong_shape("spatial_shapes", shapes, "[L, 2]")
+        if "int" not in shapes.dtype:
+            raise TypeError(f"spatial_shapes has dtype {shapes.dtype}; expected integers")
+        if shapes.device not in (CPU, value.device):
+            raise ValueError(
+                f"spatial_shapes is on {shapes.device}; expected it on {value.device} or the CPU"
+            )
+    levels = len(sizes) // 2 if shapes is None else shapes.shape[0]
+    if levels == 0:
+        raise ValueError("spatial_shapes is empty; expected at least one level")
+    expect_at_most("the number of levels in spatial_shapes", levels, checks.MAX_LEVELS)
+    if shapes is None and all(isinstance(n, int) for n in (*sizes, value.shape[1])):
+        checked_sizes(value.shape[1], *sizes)
+    return levels
 
 
 def _check_per_point(name: str, array: Described, value: Described, levels: int) -> Any:
@@ -125,22 +120,22 @@ def _check_per_point(name: str, array: Described, value: Described, levels: int)
 
 def check_plain(
     value: Described,
-    levels: int,
+    shapes: Described | None,
+    sizes: Sequence[Any],
     locations: Described,
     weights: Described,
     points_per_level: Sequence[int],
     method: str,
-) -> tuple[Any, ...]:
-    """Returns the points of each level. `points_per_level` is empty when it was not given."""
-    _check_value(value)
+) -> Description:
+    """`points_per_level` is empty when it was not given."""
+    levels = _check_levels(value, shapes, sizes)
     expect_floats("sampling_locations", locations, value.device)
     expect_floats("attention_weights", weights, value.device)
-    if method not in METHODS:
-        raise ValueError(f"method is {method!r}; expected 'bilinear' or 'discrete'")
+    checks.expect_choice("method", method, METHODS)
     if not points_per_level:
-        points = _check_per_point("sampling_locations", locations, value, levels)
+        _check_per_point("sampling_locations", locations, value, levels)
         expect_shape("attention_weights", weights, "[B, Q, H, L, P]", locations.shape[:5])
-        return (points,) * int(levels)
+        return _result(value, locations)
     if len(points_per_level) != levels or min(points_per_level) < 0:
         raise ValueError(
             f"points_per_level is {list(points_per_level)}; expected {levels} counts, none negative"
@@ -151,13 +146,18 @@ def check_plain(
     shape = (value.shape[0], locations.shape[1], value.shape[2], sum(points_per_level))
     expect_shape("sampling_locations", locations, "[B, Q, H, ΣP, 2]", (*shape, 2))
     expect_shape("attention_weights", weights, "[B, Q, H, ΣP]", shape)
-    return tuple(points_per_level)
+    return _result(value, locations)
 
 
 def check_fused(
-    value: Described, levels: int, reference: Described, offsets: Described, logits: Described
-) -> tuple[Any, ...]:
-    _check_value(value)
+    value: Described,
+    shapes: Described | None,
+    sizes: Sequence[Any],
+    reference: Described,
+    offsets: Described,
+    logits: Described,
+) -> Description:
+    levels = _check_levels(value, shapes, sizes)
     expect_floats("reference_points", reference, value.device)
     expect_floats("sampling_offsets", offsets, value.device)
     expect_floats("attention_logits", logits, value.device)
@@ -166,8 +166,9 @@ def check_fused(
     leading = (*offsets.shape[:2], levels)
     if reference.shape not in ((*leading, 2), (*leading, 4)):
         raise wrong_shape("reference_points", reference, f"[B, Q, L] = {list(leading)}, then 2 or 4")
-    return (points,) * int(levels)
+    return _result(value, offsets)
 
 
-def output_shape(value: Described, locations: Described) -> tuple[Any, ...]:
-    return value.shape[0], locations.shape[1], value.shape[2] * value.shape[3]
+def _result(value: Described, locations: Described) -> Description:
+    images, _, heads, channels = value.shape
+    return Description((images, locations.shape[1], heads * channels), value.dtype, value.device)

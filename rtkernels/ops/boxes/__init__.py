@@ -1,71 +1,82 @@
-"""IoU and NMS of rotated boxes, on `Array`s."""
+"""IoU and NMS of rotated boxes."""
 
 from __future__ import annotations
 
-from functools import cache
-from types import ModuleType
 from typing import Any
 
 from rtkernels.ops import checks
 from rtkernels.ops.boxes import rules
+from rtkernels.ops.declaration import Backward, Operator, in_cuda, kernel_pass
 from rtkernels.runtime.arrays import FLOATS, Array
 from rtkernels.runtime.host import Host
 
 
-@cache
-def _kernels(backend: str) -> ModuleType:
-    if backend == "cpu":
-        from rtkernels.ops.boxes import cpu
-
-        return cpu
-    from rtkernels.ops.boxes import cuda
-
-    return cuda
+def _iou(host: Host, out: Array, first: Array, second: Array, mode: str, _: bool, clockwise: bool) -> None:
+    compare = kernel_pass(host, __name__, "box_iou")
+    compare(host, host.dense(first), host.dense(second), mode == "iof", clockwise, out)
 
 
-def _pass(host: Host, name: str) -> Any:
-    return host.variant.functions.get(name) or getattr(_kernels(host.backend), name)
+def _gradients(backward: Backward, grad_output: Any, *arguments: Any) -> dict[str, Any]:
+    first, second, mode, _, clockwise = arguments
+    found = backward.call(IOU_BACKWARD, grad_output, first, second, mode, clockwise)
+    return {"bboxes1": found[0], "bboxes2": found[1]}
 
 
-def iou(
-    host: Host,
-    first: Array,
-    second: Array,
-    mode: str,
-    aligned: bool,
-    clockwise: bool,
-    out: Array | None = None,
-) -> Array:
-    """[N, M], or [N] if `aligned`, in `first`'s dtype."""
-    shape = rules.check_iou(first, second, mode, aligned)
-    result = checks.destination(host, out, shape, first.dtype)
-    if 0 not in shape:
-        _pass(host, "box_iou")(host, host.dense(first), host.dense(second), mode == "iof", clockwise, result)
-    return checks.deliver(host, result, out)
+IOU = Operator(
+    "box_iou_rotated",
+    "Tensor bboxes1, Tensor bboxes2, str mode, bool aligned, bool clockwise",
+    rules.check_iou,
+    fill=_iou,
+    gradients=_gradients,
+    differentiable=("bboxes1", "bboxes2"),
+    gradient_if={"bboxes1": "aligned", "bboxes2": "aligned"},
+    replays=in_cuda,
+)
 
 
-def aligned_backward(
+def _infer_gradients(grad_output: Any, first: Any, second: Any, mode: str, _: bool) -> list[Any]:
+    checks.expect_gradient_of(rules.check_iou(first, second, mode, True), grad_output)
+    return [checks.like(first), checks.like(second)]
+
+
+def _iou_backward(
     host: Host, grad_output: Array, first: Array, second: Array, mode: str, clockwise: bool
 ) -> tuple[Array, Array]:
-    """The gradients of both sets of boxes."""
-    shape = rules.check_iou(first, second, mode, True)
-    checks.expect_floats("grad_output", grad_output, host.device)
-    checks.expect_shape("grad_output", grad_output, "[N]", shape)
     gradients = host.empty(first.shape, first.dtype), host.empty(second.shape, second.dtype)
-    if 0 not in shape:
+    if first.size:
         inputs = host.dense(first), host.dense(second), mode == "iof", clockwise
-        _pass(host, "box_iou_backward")(host, *inputs, host.dense(grad_output, first.dtype), *gradients)
+        backward = kernel_pass(host, __name__, "box_iou_backward")
+        backward(host, *inputs, host.dense(grad_output, first.dtype), *gradients)
     return gradients
 
 
-def nms(
+IOU_BACKWARD = Operator(
+    "box_iou_rotated_backward",
+    "Tensor grad_output, Tensor bboxes1, Tensor bboxes2, str mode, bool clockwise",
+    _infer_gradients,
+    returns="(Tensor, Tensor)",
+    compute=_iou_backward,
+    replays=in_cuda,
+    batched=("grad_output", "bboxes1", "bboxes2"),
+)
+
+
+def _nms(
     host: Host, boxes: Array, scores: Array, threshold: float, labels: Array | None, clockwise: bool
 ) -> Array:
-    """The int64 indices of the boxes that stay, best first."""
-    rules.check_nms(boxes, scores, threshold, labels)
+    """The indices of the boxes that stay, best first."""
     if not boxes.shape[0]:
         return host.empty((0,), "int64")
     if labels is not None:
         labels = host.dense(labels, "float64" if labels.dtype in FLOATS else "int64")
     cut = rules.cut_for(threshold, boxes.dtype)
-    return _pass(host, "nms")(host, host.dense(boxes), scores, labels, cut, clockwise)
+    return kernel_pass(host, __name__, "nms")(host, host.dense(boxes), scores, labels, cut, clockwise)
+
+
+NMS = Operator(
+    "nms_rotated",
+    "Tensor dets, Tensor scores, float iou_threshold, Tensor? labels, bool clockwise",
+    rules.check_nms,
+    compute=_nms,
+    gradients=lambda *_: {},
+)

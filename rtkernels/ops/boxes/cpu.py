@@ -23,7 +23,6 @@ def _turn(clockwise: bool) -> float:
 
 
 def _run_per_box(host: Host, kernel: Any, count: int, arguments: tuple[Any, ...]) -> None:
-    host.forbid_replay()  # these kernels are given bare addresses
     kernel.run(
         host, blocks_for(count, BOXES_PER_TASK), workers_for(count * _BOX_COST, host.threads), arguments
     )

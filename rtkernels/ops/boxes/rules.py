@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from rtkernels.ops.checks import Described, expect_at_most, expect_floats, expect_shape, wrong_shape
+from rtkernels.ops.checks import (
+    Described,
+    Description,
+    expect_at_most,
+    expect_choice,
+    expect_floats,
+    expect_shape,
+    wrong_shape,
+)
 from rtkernels.runtime.arrays import FLOATS
 
 MODES = ("iou", "iof")
@@ -29,20 +37,14 @@ def _check_boxes(name: str, boxes: Described, device: str) -> None:
     expect_at_most(f"the number of boxes in {name}", boxes.shape[0], MAX_BOXES)
 
 
-def check_mode(mode: Any) -> None:
-    if not isinstance(mode, str) or mode not in MODES:
-        raise ValueError(f"mode is {mode!r}; expected 'iou' or 'iof'")
-
-
-def check_iou(first: Described, second: Described, mode: str, aligned: bool) -> tuple[Any, ...]:
-    """Gives the result's shape."""
-    check_mode(mode)
+def check_iou(first: Described, second: Described, mode: str, aligned: bool, *_: Any) -> Description:
+    expect_choice("mode", mode, MODES)
     _check_boxes("bboxes1", first, first.device)
     _check_boxes("bboxes2", second, first.device)
-    if not aligned:
-        return first.shape[0], second.shape[0]
-    expect_shape("bboxes2", second, "with aligned=True that of bboxes1, [N, 5]", first.shape)
-    return (first.shape[0],)
+    if aligned:
+        expect_shape("bboxes2", second, "with aligned=True that of bboxes1, [N, 5]", first.shape)
+    shape = first.shape[:1] if aligned else (first.shape[0], second.shape[0])
+    return Description(shape, first.dtype, first.device)
 
 
 def make_threshold(threshold: Any) -> float:
@@ -52,21 +54,21 @@ def make_threshold(threshold: Any) -> float:
     raise TypeError(f"iou_threshold is {threshold!r}; expected a number")
 
 
-def check_nms(boxes: Described, scores: Described, threshold: float, labels: Described | None) -> None:
+def check_nms(
+    boxes: Described, scores: Described, threshold: float, labels: Described | None, *_: Any
+) -> Description:
     _check_boxes("dets", boxes, boxes.device)
     expect_shape("scores", scores, "[N]", boxes.shape[:1])
     expect_floats("scores", scores, boxes.device)
     if threshold != threshold:
         raise ValueError("iou_threshold is nan; expected a number")
-    if labels is None:
-        return
-    expect_shape("labels", labels, "[N]", boxes.shape[:1])
-    if not labels.dtype.startswith(("int", "uint", "bool", *FLOATS)):
-        raise TypeError(f"labels has dtype {labels.dtype}; expected integers or floats")
-    if labels.device != boxes.device:
-        raise ValueError(
-            f"labels is on {labels.device}; expected it on {boxes.device}, with the other inputs"
-        )
+    if labels is not None:
+        expect_shape("labels", labels, "[N]", boxes.shape[:1])
+        if not labels.dtype.startswith(("int", "uint", "bool", *FLOATS)):
+            raise TypeError(f"labels has dtype {labels.dtype}; expected integers or floats")
+        if labels.device != boxes.device:
+            raise ValueError(f"labels is on {labels.device}; expected it on {boxes.device}, with dets")
+    return Description((None,), "int64", boxes.device)  # its length depends on the data
 
 
 @lru_cache(maxsize=64)

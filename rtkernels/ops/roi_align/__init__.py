@@ -1,48 +1,29 @@
-"""Rotated RoIAlign on `Array`s, over one feature map or a pyramid of them."""
+"""Rotated RoIAlign over one feature map or a pyramid of them, with a backward operator for each input."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from types import ModuleType
 from typing import Any
 
 from rtkernels.ops import checks
-from rtkernels.ops.checks import Described, Description, Signature, signature
+from rtkernels.ops.checks import Description
+from rtkernels.ops.declaration import Backward, Operator, in_cuda, kernel_pass
 from rtkernels.ops.roi_align import rules
 from rtkernels.ops.roi_align.rules import Form, Pooling, is_channels_last, strides_for
 from rtkernels.ops.sampling.filters import ROI_BILINEAR
 from rtkernels.runtime.arrays import Array, Shape, compute_dtype
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.route import Variant
+
+_POOLING = (  # the fields of `Pooling`
+    "int height, int width, float[] spatial_scales, int sampling_ratio, "
+    "bool aligned, bool clockwise, float finest_scale"
+)
 
 
-@cache
-def _kernels(backend: str) -> ModuleType:
-    if backend == "cpu":
-        from rtkernels.ops.roi_align import cpu
-
-        return cpu
-    from rtkernels.ops.roi_align import cuda
-
-    return cuda
-
-
-def _pass(host: Host, name: str) -> Any:
-    return host.variant.functions.get(f"roi_align_{name}") or getattr(_kernels(host.backend), name)
-
-
-def _form(variant: Variant, values: Described, rois: Described) -> Form:
+def _run_pass(host: Host, name: str, values: Array, rois: Array, *arguments: Any) -> Any:
     real = compute_dtype(values.dtype, rois.dtype)
-    return Form(values.shape[1], values.dtype, rois.dtype, real, variant.filter or ROI_BILINEAR)
-
-
-# A model repeats a few signatures, and checking one takes as long as a small call's kernel.
-@lru_cache(maxsize=1024)
-def _checked_form(variant: Variant, pooling: Pooling, rois: Signature, *features: Signature) -> Form:
-    maps, boxes = [Description(*feature) for feature in features], Description(*rois)
-    rules.check(maps, boxes, pooling)
-    return _form(variant, maps[0], boxes)
+    form = Form(values.shape[1], values.dtype, rois.dtype, real, host.variant.filter or ROI_BILINEAR)
+    return kernel_pass(host, __name__, name, "roi_align_")(host, form, *arguments)
 
 
 def _in_layout(host: Host, array: Array, channels_last: bool, dtype: str) -> Array:
@@ -56,64 +37,96 @@ def _in_layout(host: Host, array: Array, channels_last: bool, dtype: str) -> Arr
     return result
 
 
-def _dense_features(host: Host, features: Sequence[Array]) -> tuple[list[Array], bool]:
-    channels_last = is_channels_last(features[0].shape, features[0].strides)
-    return [_in_layout(host, feature, channels_last, feature.dtype) for feature in features], channels_last
+def _pool(host: Host, out: Array, features: list[Array], rois: Array, *settings: Any) -> None:
+    channels_last, pooling = is_channels_last(features[0]), Pooling(*settings[:-1])
+    features = [_in_layout(host, feature, channels_last, out.dtype) for feature in features]
+    _run_pass(host, "forward", out, rois, features, host.dense(rois), pooling, channels_last, out)
 
 
-def _check_gradient(host: Host, grad_output: Array, rois: Array, channels: int, pooling: Pooling) -> None:
-    checks.expect_floats("grad_output", grad_output, host.device)
-    checks.expect_shape("grad_output", grad_output, "[K, C, h, w]", (rois.shape[0], channels, *pooling[:2]))
+def _replays(host: Host, features: list[Array], rois: Array, *settings: Any) -> bool:
+    return in_cuda(host) or rules.is_small(features[0], rois, Pooling(*settings[:-1]))
 
 
-def forward(
-    host: Host, features: Sequence[Array], rois: Array, pooling: Pooling, out: Array | None = None
-) -> Array:
-    form = _checked_form(host.variant, pooling, signature(rois), *map(signature, features))
-    features, channels_last = _dense_features(host, features)
-    shape = rois.shape[0], features[0].shape[1], pooling.height, pooling.width
-    result = checks.destination(host, out, shape, features[0].dtype, strides_for(shape, channels_last))
-    if 0 not in shape:
-        _pass(host, "forward")(host, form, features, host.dense(rois), pooling, channels_last, result)
-    return checks.deliver(host, result, out)
+def _gradients(backward: Backward, grad_output: Any, features: Any, rois: Any, *settings: Any) -> Any:
+    found, pooling = {}, settings[:-1]
+    if "features" in backward.needs:
+        sizes = tuple([size for feature in features for size in feature.shape])
+        channels_last = is_channels_last(backward.describe(features[0]))
+        found["features"] = backward.call(FEATURE_BACKWARD, grad_output, rois, sizes, channels_last, *pooling)
+    if "rois" in backward.needs:
+        found["rois"] = backward.call(BOX_BACKWARD, grad_output, features, rois, *pooling)
+    return found
 
 
-def backward(
-    host: Host,
-    grad_output: Array,
-    rois: Array,
-    pooling: Pooling,
-    shapes: Sequence[Shape],
-    channels_last: bool,
+POOL = Operator(
+    "roi_align_rotated",
+    f"Tensor[] features, Tensor rois, {_POOLING}, bool box_grad",
+    lambda features, rois, *settings: rules.check(features, rois, Pooling(*settings[:-1])),
+    fill=_pool,
+    gradients=_gradients,
+    differentiable=("features", "rois"),
+    gradient_if={"rois": "box_grad"},
+    unread=lambda needs: () if "rois" in needs else ("features",),
+    replays=_replays,
+    known_as={"features": "input"},
+)
+
+
+def _shapes(sizes: Sequence[int]) -> list[Shape]:
+    return [tuple(sizes[i : i + 4]) for i in range(0, len(sizes), 4)]
+
+
+def _infer_feature_gradients(
+    grad_output: Description, rois: Description, sizes: Sequence[int], channels_last: bool, *pooling: Any
+) -> list[Description]:
+    dtype, device = grad_output.dtype, rois.device
+    checks.expect_floats("grad_output", grad_output, device)
+    features = [Description(x, dtype, device, strides_for(x, channels_last)) for x in _shapes(sizes)]
+    checks.expect_gradient_of(rules.check(features, rois, Pooling(*pooling)), grad_output)
+    return features
+
+
+def _feature_gradients(
+    host: Host, grad_output: Array, rois: Array, sizes: Sequence[int], channels_last: bool, *pooling: Any
 ) -> list[Array]:
-    """The gradients of features of these shapes, in `grad_output`'s dtype."""
-    for shape in shapes:
-        if len(shape) != 4:
-            raise ValueError(f"the input's gradient has shape {list(shape)}; expected [B, C, H, W]")
-    rules.check_pooling(pooling, rois, shapes, host.device)
-    _check_gradient(host, grad_output, rois, shapes[0][1], pooling)
-    if 0 in grad_output.shape:
+    shapes = _shapes(sizes)
+    if not grad_output.size:
         return [host.zeros(shape, grad_output.dtype, strides_for(shape, channels_last)) for shape in shapes]
-    # The incoming gradient keeps whichever layout it has.
-    planar = not is_channels_last(grad_output.shape, grad_output.strides)
+    planar = not is_channels_last(grad_output)  # the incoming gradient keeps whichever layout it has
     grad_output = _in_layout(host, grad_output, not planar, grad_output.dtype)
-    form = _form(host.variant, grad_output, rois)
-    return _pass(host, "backward")(
-        host, form, grad_output, planar, host.dense(rois), pooling, shapes, channels_last
-    )
+    arguments = grad_output, planar, host.dense(rois), Pooling(*pooling), shapes, channels_last
+    return _run_pass(host, "backward", grad_output, rois, *arguments)
 
 
-def box_backward(
-    host: Host, grad_output: Array, features: Sequence[Array], rois: Array, pooling: Pooling
-) -> Array:
-    """The gradient of `rois`. The number of samples and the level count as constants."""
-    rules.check(features, rois, pooling)
-    _check_gradient(host, grad_output, rois, features[0].shape[1], pooling)
-    if 0 in grad_output.shape:
+FEATURE_BACKWARD = Operator(
+    "roi_align_rotated_backward",
+    f"Tensor grad_output, Tensor rois, SymInt[] sizes, bool channels_last, {_POOLING}",
+    _infer_feature_gradients,
+    returns="Tensor[]",
+    compute=_feature_gradients,
+    replays=in_cuda,
+)
+
+
+def _infer_box_gradient(grad_output: Any, features: Any, rois: Any, *pooling: Any) -> Description:
+    checks.expect_gradient_of(rules.check(features, rois, Pooling(*pooling)), grad_output)
+    return checks.like(rois)
+
+
+def _box_gradient(host: Host, grad_output: Array, features: list[Array], rois: Array, *pooling: Any) -> Array:
+    """The number of samples and the level count as constants."""
+    if not grad_output.size:
         return host.zeros(rois.shape, rois.dtype)
-    features, channels_last = _dense_features(host, features)
-    grad_output = _in_layout(host, grad_output, channels_last, features[0].dtype)
-    form = _form(host.variant, grad_output, rois)
-    return _pass(host, "box_backward")(
-        host, form, grad_output, features, host.dense(rois), pooling, channels_last
-    )
+    channels_last, dtype = is_channels_last(features[0]), features[0].dtype
+    grad_output, *features = (_in_layout(host, x, channels_last, dtype) for x in (grad_output, *features))
+    arguments = grad_output, features, host.dense(rois), Pooling(*pooling), channels_last
+    return _run_pass(host, "box_backward", grad_output, rois, *arguments)
+
+
+BOX_BACKWARD = Operator(
+    "roi_align_rotated_box_backward",
+    f"Tensor grad_output, Tensor[] features, Tensor rois, {_POOLING}",
+    _infer_box_gradient,
+    compute=_box_gradient,
+    replays=lambda host, _, *arguments: _replays(host, *arguments, True),
+)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rtkernels.ops import checks
-from rtkernels.ops.checks import Described, expect_at_most, expect_floats, wrong_shape
+from rtkernels.ops.checks import Described, Description, expect_at_most, expect_floats, wrong_shape
 from rtkernels.ops.sampling.filters import Filter
 
 MAX_OUTPUT_SIDE = 4096
@@ -16,6 +16,7 @@ MAX_SAMPLING_RATIO = 256
 MAX_BOXES = 2**31 - 1
 # Per axis, with a filter whose border repeats the map for ever, so that no sample can be skipped.
 MAX_UNBOUNDED_SAMPLES = 2**14
+_FEW_BOXES, _FEW_READS = 32, 1 << 16
 
 
 class Pooling(NamedTuple):
@@ -26,6 +27,11 @@ class Pooling(NamedTuple):
     aligned: bool = True
     clockwise: bool = False
     finest_scale: float = 56.0
+
+    @property
+    def samples(self) -> int:
+        """In one box. With adaptive sampling this is a guess, for planning."""
+        return self.height * self.width * (self.sampling_ratio**2 if self.sampling_ratio > 0 else 8)
 
 
 class Form(NamedTuple):
@@ -47,11 +53,11 @@ def make_pooling(
 ) -> Pooling:
     """From what users pass."""
     try:
-        height, width = output_size if hasattr(output_size, "__iter__") else (output_size, output_size)
+        height, width = output_size if _is_pair(output_size) else (output_size, output_size)
         height, width = operator.index(height), operator.index(width)
     except (TypeError, ValueError):
         raise TypeError(f"output_size is {output_size!r}; expected an integer or (height, width)") from None
-    if not hasattr(sampling_ratio, "__index__"):
+    if not isinstance(sampling_ratio, int) and not hasattr(sampling_ratio, "__index__"):
         raise TypeError(f"sampling_ratio is {sampling_ratio!r}; expected an integer")
     try:
         scales, finest_scale = tuple([float(scale) for scale in scales]), float(finest_scale)
@@ -59,7 +65,14 @@ def make_pooling(
         raise TypeError(
             f"spatial scales are {scales!r} and finest_scale {finest_scale!r}; expected numbers"
         ) from None
-    return Pooling(height, width, scales, int(sampling_ratio), bool(aligned), bool(clockwise), finest_scale)
+    return Pooling(
+        height, width, scales, operator.index(sampling_ratio), bool(aligned), bool(clockwise), finest_scale
+    )
+
+
+def _is_pair(size: Any) -> bool:
+    # torch.compile cannot trace `hasattr` on an integer that varies.
+    return not isinstance(size, int) and (isinstance(size, (tuple, list)) or hasattr(size, "__iter__"))
 
 
 def check_pooling(pooling: Pooling, rois: Described, shapes: Sequence[Sequence[Any]], device: str) -> None:
@@ -89,7 +102,7 @@ def check_pooling(pooling: Pooling, rois: Described, shapes: Sequence[Sequence[A
         expect_at_most("a feature map's number of pixels", height * width, checks.MAX_PIXELS)
 
 
-def check(features: Sequence[Described], rois: Described, pooling: Pooling) -> None:
+def check(features: Sequence[Described], rois: Described, pooling: Pooling) -> Description:
     if not features:
         raise ValueError("features is empty; expected at least one level")
     first = features[0]
@@ -105,6 +118,14 @@ def check(features: Sequence[Described], rois: Described, pooling: Pooling) -> N
         if feature.dtype != first.dtype:
             raise TypeError(f"{name} has dtype {feature.dtype}; expected {first.dtype}, as features[0] has")
     check_pooling(pooling, rois, [feature.shape for feature in features], first.device)
+    shape = rois.shape[0], first.shape[1], pooling.height, pooling.width
+    return Description(shape, first.dtype, first.device, strides_for(shape, is_channels_last(first)))
+
+
+def is_small(features: Described, rois: Described, pooling: Pooling) -> bool:
+    """Whether the CPU takes the boxes as they come, since sorting them would not pay."""
+    reads = rois.shape[0] * pooling.samples * 4 * features.shape[1]
+    return rois.shape[0] <= _FEW_BOXES and (is_channels_last(features) or reads < _FEW_READS)
 
 
 def bad_roi(row: int, values: Sequence[float], images: int) -> ValueError:
@@ -118,9 +139,10 @@ def bad_roi(row: int, values: Sequence[float], images: int) -> ValueError:
     return ValueError(f"rois[{row}] is {list(values)}; expected finite numbers")
 
 
-def is_channels_last(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
+def is_channels_last(array: Described) -> bool:
     """Strides of axes of size 1 are ignored, since frameworks do not agree on them."""
-    return bool(shape[1] != 1 and strides[1] == 1 and (shape[2] != 1 or shape[3] != 1))
+    shape, strides = array.shape, array.strides
+    return bool(strides and shape[1] != 1 and strides[1] == 1 and (shape[2] != 1 or shape[3] != 1))
 
 
 def strides_for(shape: Sequence[Any], channels_last: bool) -> tuple[Any, ...]:

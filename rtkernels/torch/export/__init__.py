@@ -4,34 +4,31 @@
 the two exporters. Only those two import the onnx packages, and only during an export.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch.onnx
 
+from rtkernels.ops.declaration import Operator
+from rtkernels.torch import private
 from rtkernels.torch.export.translations import TRANSLATIONS
 
 
-def joining_onnx_export(fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a fake kernel: the default exporter runs those before it translates anything."""
+def join_if_exporting() -> None:
+    """For fake kernels: the default exporter runs those before it translates anything."""
+    if torch.onnx.is_in_onnx_export():
+        from rtkernels.torch.export import dynamo
 
-    @functools.wraps(fake)
-    def kernel(*arguments: Any) -> Any:
-        if torch.onnx.is_in_onnx_export():
-            from rtkernels.torch.export import dynamo
-
-            dynamo.install()
-        return fake(*arguments)
-
-    return kernel
+        private.teach_onnx_exporter(dynamo.translation_for)
 
 
-def _symbolic(name: str, context: Any, *arguments: Any) -> Any:
-    from rtkernels.torch.export import torchscript
+def register(operator: Operator) -> None:
+    """With the `dynamo=False` exporter, if this torch still has one."""
 
-    return torchscript.translate(name, context, arguments)
+    def symbolic(context: Any, *arguments: Any) -> Any:
+        from rtkernels.torch.export import torchscript
 
+        return torchscript.translate(operator, context, arguments)
 
-for _name in TRANSLATIONS:
-    torch.onnx.register_custom_op_symbolic(_name, functools.partial(_symbolic, _name), 9)
+    name = f"rtkernels::{operator.name}"
+    if name in TRANSLATIONS and hasattr(torch.onnx, "register_custom_op_symbolic"):
+        torch.onnx.register_custom_op_symbolic(name, symbolic, 9)

@@ -1,41 +1,23 @@
 """Our operators in the default exporter."""
 
-import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from onnxscript import evaluator, ir
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from rtkernels.onnx._form import current_form
 from rtkernels.onnx._graph import Graph, dtype_name
 from rtkernels.torch.export.translations import TRANSLATIONS
 
 
-@functools.cache
-def install() -> None:
-    """Make the exporter's registry learn an operator of ours when it is asked for one that it lacks.
+def translation_for(name: str) -> Callable[..., ir.Value] | None:
+    calls = itertools.count()
 
-    The public ways fall short: `custom_translation_table` is one more argument to every export, and
-    `torch.onnx.ops.symbolic` can write neither a Loop nor into a finished ExportedProgram. Nor would a
-    registration in advance do, since the registry is made before the model's first call imports us.
-    """
-    look_up = ONNXRegistry.get_decomps
+    def translate(*arguments: Any) -> Any:  # the exporter reads this annotation
+        return _translate(name, arguments, calls)
 
-    @functools.wraps(look_up)
-    def get_decomps(registry: ONNXRegistry, target: Any) -> Any:
-        name = getattr(getattr(target, "_schema", None), "name", None)
-        if name in TRANSLATIONS and not look_up(registry, target):
-            calls = itertools.count()
-
-            def translate(*arguments: Any) -> Any:
-                return _translate(name, arguments, calls)
-
-            registry.register_op(target, translate)
-        return look_up(registry, target)
-
-    ONNXRegistry.get_decomps = get_decomps  # type: ignore[method-assign,assignment]
+    return translate if name in TRANSLATIONS else None
 
 
 def _translate(name: str, arguments: tuple[Any, ...], calls: Iterator[int]) -> ir.Value:

@@ -1,14 +1,15 @@
 """Our operators in the `dynamo=False` exporter, whose graph is TorchScript's."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import onnx
 import torch
-from torch.onnx._internal.torchscript_exporter import _type_utils, jit_utils
 
 from rtkernels.onnx._form import current_form
 from rtkernels.onnx._graph import Graph, dtype_name
+from rtkernels.ops.declaration import Operator
 from rtkernels.torch.export.translations import TRANSLATIONS
 
 _ATTRIBUTE_SUFFIXES = {
@@ -19,7 +20,7 @@ _ATTRIBUTE_SUFFIXES = {
 }
 
 
-def translate(name: str, context: Any, arguments: Sequence[Any]) -> Any:
+def translate(operator: Operator, context: Any, arguments: Sequence[Any]) -> Any:
     graph = Graph(context.opset, "rtkernels", current_form.get())
     values: dict[str, Any] = {}
 
@@ -31,24 +32,20 @@ def translate(name: str, context: Any, arguments: Sequence[Any]) -> Any:
             return [enter(item, is_tensor) for item in node.inputs()]
         if node.kind() == "onnx::Constant" and not is_tensor:
             return node.s("value") if node.kindOf("value") == "s" else node.t("value").tolist()
-        usual = _type_utils.JitScalarType.FLOAT if is_tensor else _type_utils.JitScalarType.INT64
-        element_type: Any = _type_utils.JitScalarType.from_value(argument, usual).onnx_type()
+        dtype = argument.type().dtype() if isinstance(argument.type(), torch.TensorType) else None
         key = f"input{len(values)}"
         values[key] = argument
-        return graph.input(key, dtype_name(int(element_type)))
+        usual = "float32" if is_tensor else "int64"
+        return graph.input(key, usual if dtype is None else str(dtype).removeprefix("torch."))
 
-    schema = getattr(torch.ops.rtkernels, name.partition("::")[2]).default._schema
-    entered = [
-        enter(argument, "Tensor" in str(parameter.type))
-        for argument, parameter in zip(arguments, schema.arguments, strict=True)
-    ]
-    (output,) = _replay(context, graph.finish(TRANSLATIONS[name](*entered)), values)
+    entered = map(enter, arguments, [kind.startswith("Tensor") for kind in (*operator.kinds, "str")])
+    (output,) = _replay(context, graph.finish(TRANSLATIONS[f"rtkernels::{operator.name}"](*entered)), values)
     return output
 
 
 def _tensor_type(info: onnx.ValueInfoProto) -> Any:
     tensor_type = info.type.tensor_type
-    typed = torch._C.TensorType.get().with_dtype(getattr(torch, dtype_name(tensor_type.elem_type)))
+    typed = torch.TensorType.get().with_dtype(getattr(torch, dtype_name(tensor_type.elem_type)))
     sizes = [size.dim_value or None for size in tensor_type.shape.dim]
     return typed.with_sizes(sizes) if tensor_type.HasField("shape") else typed
 
@@ -69,8 +66,8 @@ def _replay(context: Any, graph: onnx.GraphProto, values: dict[str, Any]) -> lis
 
 
 def _replay_loop(context: Any, body: onnx.GraphProto, inputs: list[Any], values: dict[str, Any]) -> Any:
-    inner: Any
-    output, (inner,), _ = jit_utils.add_op_with_blocks(context, "Loop", *inputs, n_blocks=1)
+    output = context.op("Loop", *inputs)
+    inner = dataclasses.replace(context, block=output.node().addBlock())
     for info in body.input:
         values[info.name] = inner.block.addInputToBlock().setType(_tensor_type(info))
     for result in _replay(inner, body, values):

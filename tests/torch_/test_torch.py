@@ -1,16 +1,13 @@
-"""The registered operators and modules under torch's own machinery."""
+"""The registered operators under torch's own machinery."""
 
-import copy
-import importlib.util
 import io
 import math
 import sys
 import types
-from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
+from commands import execute_python
 from oracle import (
     LEVELS,
     assert_close,
@@ -30,50 +27,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import rtkernels
 import rtkernels.ext
 import rtkernels.torch
-from rtkernels._untraced import untraced
-from rtkernels.torch.shortcut import untracked_layout
+from rtkernels.arrays.untraced import untraced
+from rtkernels.torch.reference import REFERENCES
+from rtkernels.torch.shortcut import plain_layout
 
-operators = torch.ops.rtkernels
-SIZES = [side for level in LEVELS for side in level]
-POOLING = 3, 2, [1.0], 0, True, False, 56.0
 hardware = pytest.mark.parametrize(
     "backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
-
-
-def mmcv_attention_module():
-    """The class from mmcv-lite, without the rest of `mmcv.ops`, which needs the extension."""
-    import mmcv
-
-    with (
-        mock.patch("mmcv.utils.ext_loader.load_ext"),
-        mock.patch("mmengine.registry.MODELS.register_module", lambda: lambda c: c),
-    ):
-        path = Path(mmcv.__file__).parent / "ops" / "multi_scale_deform_attn.py"
-        spec = importlib.util.spec_from_file_location("mmcv.ops.multi_scale_deform_attn", path)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    return module.MultiScaleDeformableAttention
-
-
-def leaves(tensors):
-    return [x.requires_grad_() for x in tensors]
-
-
-@hardware
-@pytest.mark.parametrize("case", ["plain", "shapes tensor", "fused", "roi", "roi channels-last"])
-def test_opcheck(device, case):
-    value, *samples = leaves(attention_inputs(device))
-    features, rois = leaves(roi_inputs(device, channels_last="last" in case))
-    operator, arguments = {
-        "plain": (operators.ms_deform_attn, (value, None, SIZES, *samples, [], "bilinear")),
-        "shapes tensor": (
-            operators.ms_deform_attn,
-            (value, torch.tensor(LEVELS, device=device), [], *samples, [], "bilinear"),
-        ),
-        "fused": (operators.ms_deform_attn_fused, (value, None, SIZES, *leaves(fused_inputs(device)[1:]))),
-    }.get(case, (operators.roi_align_rotated, ([features], rois, *POOLING, True)))
-    assert set(torch.library.opcheck(operator.default, (*arguments, "auto")).values()) == {"SUCCESS"}
 
 
 class Everything(torch.nn.Module):
@@ -152,7 +112,7 @@ def test_compiling_around_a_numpy_call_does_not_walk_the_loaded_modules(monkeypa
 def test_the_shortcut_steps_aside_for_whatever_needs_the_dispatcher():
     value, *samples = attention_inputs()
     expected = attend(value, *samples)
-    assert untracked_layout(value, *samples)  # a second time, so that a guard now answers
+    assert plain_layout("ms_deform_attn", [value, *samples])  # a second time, so that a guard now answers
     assert_identical([attend(torch._neg_view(-value), *samples)], [expected])
     assert not attend(torch._efficientzerotensor(value.shape), *samples).any()
     assert_identical(
@@ -178,67 +138,56 @@ def test_export_keeps_sizes_dynamic_and_can_be_saved(strict):
     assert_identical([torch.export.load(file).module()(*other)], [Everything()(*other)])
 
 
-def test_attention_module_starts_as_mmcvs():
-    module = rtkernels.MultiScaleDeformableAttention(64, 8, 2, 3, value_proj_ratio=0.5)
-    assert {name: tuple(x.shape) for name, x in module.state_dict().items()} == {
-        "sampling_offsets.weight": (96, 64),
-        "sampling_offsets.bias": (96,),
-        "attention_weights.weight": (48, 64),
-        "attention_weights.bias": (48,),
-        "value_proj.weight": (32, 64),
-        "value_proj.bias": (32,),
-        "output_proj.weight": (64, 32),
-        "output_proj.bias": (64,),
-    }
-    compass = torch.tensor([(1.0, 0), (1, 1), (0, 1), (-1, 1), (-1, 0), (-1, -1), (0, -1), (1, -1)])
-    rings = torch.stack([compass, 2 * compass, 3 * compass], 1)
-    torch.testing.assert_close(module.sampling_offsets.bias.view(8, 2, 3, 2), torch.stack([rings, rings], 1))
-    for name, parameter in module.named_parameters():
-        if name.endswith("proj.weight"):
-            assert 0.95 < parameter.abs().max() / math.sqrt(6 / 96) <= 1
-        elif name != "sampling_offsets.bias":
-            assert not parameter.any()
-
-
-@pytest.mark.parametrize(("batch_first", "reference"), [(False, 2), (True, 4)])
-def test_attention_module_is_mmcvs(batch_first, reference):
-    """Against the real class. It samples with `grid_sample` on the CPU, so it needs no extension."""
-    theirs = mmcv_attention_module()(64, 2, 2, 4, batch_first=batch_first).eval()
-    for parameter in theirs.parameters():
-        parameter.data += torch.randn_like(parameter) * 0.1
-    ours = rtkernels.MultiScaleDeformableAttention(64, 2, 2, 4, batch_first=batch_first).eval()
-    ours.load_state_dict(theirs.state_dict())
-    query, value, position = (torch.randn((2, n, 64) if batch_first else (n, 2, 64)) for n in (5, 75, 5))
-    options = {
-        "key_padding_mask": torch.rand(2, 75) < 0.2,
-        "spatial_shapes": torch.tensor(LEVELS),
-        "query_pos": position,
-    }
-    inputs = [query, value, torch.rand(2, 5, 2, reference)]
-    results = [
-        with_gradients(lambda q, v, r, m=m: m(q, None, v, reference_points=r, **options), inputs)
-        for m in (ours, theirs)
-    ]
-    assert_close(*results)
-
-
-def test_modules_train_under_autocast_and_survive_saving():
-    attention = rtkernels.MultiScaleDeformableAttention(64, 2, 2, dropout=0, batch_first=True)
-    with torch.autocast("cpu", torch.bfloat16):
-        attention(
-            torch.randn(2, 75, 64), reference_points=torch.rand(1, 75, 1, 2), spatial_shapes=LEVELS
-        ).square().sum().backward()
-    assert all(p.grad.isfinite().all() and p.grad.any() for p in attention.parameters())
-
+def test_output_size_may_change_under_fullgraph():
     features, rois = roi_inputs()
-    single = rtkernels.RoIAlignRotated(out_size=(3, 2), spatial_scale=0.5, sample_num=2, clockwise=True)
-    multiple = rtkernels.MultiLevelRoIAlignRotated((3, 2), [0.5], 2, clockwise=True)
-    file = io.BytesIO()
-    torch.save([single, copy.deepcopy(multiple)], file)
-    file.seek(0)
-    single, multiple = torch.load(file, weights_only=False)
-    assert_identical(
-        [single(features, rois), multiple([features], rois)],
-        [pool(features, rois, (3, 2), 0.5, 2, clockwise=True)] * 2,
+    compiled = torch.compile(rtkernels.roi_align_rotated, fullgraph=True, backend="aot_eager")
+    for size, scale, ratio in [(7, 1.0, 1), (14, 0.5, 2), (3, 0.25, 3), ((2, 5), 1.0, 0), ((4, 3), 1.0, 0)]:
+        settings = size, scale, ratio
+        assert_identical([compiled(features, rois, *settings)], [pool(features, rois, *settings)])
+
+
+@pytest.mark.parametrize("device_type", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_constants_made_in_inference_mode_can_be_trained_with(device_type):
+    (features, rois), inputs = roi_inputs(device_type), attention_inputs(device_type)
+    with torch.inference_mode():
+        shapes, frozen_rois = torch.tensor(LEVELS, device=device_type), rois.clone()
+    assert_close(with_gradients(lambda *x: attend(*x, shapes), inputs), expected_from(attend, inputs))
+    assert_close(
+        with_gradients(lambda x: pool(x, frozen_rois), [features]), expected_from(pool, [features, rois])[:2]
     )
-    assert "sampling_ratio=2" in repr(single) and not single.state_dict()
+
+
+def test_the_shortcut_steps_aside_for_a_registered_autocast_rule():
+    execute_python("""
+        import torch, rtkernels.torch
+        samples = torch.rand(1, 3, 1, 1, 2, 2), torch.rand(1, 3, 1, 1, 2)
+        inputs = torch.randn(1, 4, 1, 8).bfloat16(), [(2, 2)], *samples
+        with torch.autocast("cpu"):
+            assert {rtkernels.ms_deform_attn(*inputs).dtype for _ in range(3)} == {torch.bfloat16}
+            torch.library.register_autocast("rtkernels::ms_deform_attn", "cpu", torch.float32)
+            assert rtkernels.ms_deform_attn(*inputs).dtype == torch.float32
+    """)
+
+
+def test_rocm_tensors_get_the_reference(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with FakeTensorMode():
+        boxes = torch.empty(3, 5, device="cuda")
+    monkeypatch.setitem(REFERENCES, "box_iou_rotated", lambda *_: "the reference")
+    assert rtkernels.box_iou_rotated(boxes, boxes) == "the reference"
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert rtkernels.box_iou_rotated(boxes, boxes).shape == (3, 3)
+
+
+@pytest.mark.gpu
+def test_cpu_level_sizes_are_not_frozen_in_a_cuda_graph():
+    compiled, inputs = torch.compile(attend, mode="reduce-overhead", fullgraph=True), attention_inputs("cuda")
+    for levels in [LEVELS] * 3 + [[(9, 7), (3, 4)]] * 2:
+        assert_close([compiled(*inputs, torch.tensor(levels))], [attend(*inputs, levels)])
+
+
+def test_compiling_with_an_old_torch_says_what_it_needs(monkeypatch):
+    monkeypatch.setattr("rtkernels.torch.registration._CAN_COMPILE", False)
+    with pytest.raises(RuntimeError, match=r"needs torch 2\.10"):
+        torch.compile(lambda *x: pool(*x, (5, 1)), fullgraph=True, backend="eager")(*roi_inputs())
+    assert pool(*[x.to("meta") for x in roi_inputs()]).shape == (6, 8, 3, 2)

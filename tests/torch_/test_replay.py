@@ -4,6 +4,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from oracle import (
@@ -21,7 +22,7 @@ from oracle import (
 )
 
 import rtkernels
-from rtkernels.torch import replay, shortcut
+from rtkernels.torch import private, replay, shortcut
 
 
 def strided(inputs):
@@ -83,9 +84,9 @@ def test_another_alignment_gets_its_own_kernel(device):
     assert_close([attend(shifted, *samples)], [expected])
 
 
-@pytest.mark.parametrize("guards", [shortcut._TensorGuards, None], ids=["guards", "no guards"])
+@pytest.mark.parametrize("guards", [private.TensorGuards, None], ids=["guards", "no guards"])
 def test_layouts_with_as_many_elements_are_told_apart(device, monkeypatch, guards):
-    monkeypatch.setattr(shortcut, "_TensorGuards", guards)
+    monkeypatch.setattr(private, "TensorGuards", guards)
     monkeypatch.setattr(shortcut, "_guards", {})
     inputs = attention_inputs(device)
     narrow = attention_inputs(device, heads=1, channels=64, queries=10)
@@ -137,3 +138,26 @@ def test_only_so_many_are_kept(monkeypatch):
         assert_matches_reference(attend, attention_inputs(queries=queries))
         assert len(replay._replays) <= len(replay._seen) <= 3
         assert len(shortcut._guards) <= 3
+
+
+def test_backward_uses_the_sizes_that_forward_saw(device):
+    value, *samples = attention_inputs(device)
+    expected = expected_from(attend, [value, *samples])[1]
+    buffer = np.array(LEVELS)
+
+    def changed_behind_autograd(value):
+        buffer[:] = LEVELS
+        output = attend(value, *samples, torch.from_numpy(buffer))
+        buffer[:] = [(9, 7), (3, 4)]
+        return output
+
+    for function in [changed_behind_autograd] * 3 + [lambda x: attend(x, *samples, torch.tensor(LEVELS))]:
+        assert_close(with_gradients(function, [value])[1:], [expected])
+
+
+def test_an_operator_is_replayed_only_if_it_says_so(monkeypatch):
+    monkeypatch.setattr("rtkernels.ops.attention.PLAIN.replays", None)
+    inputs = attention_inputs()
+    for _ in range(3):
+        assert_close([attend(*inputs)], expected_from(attend, inputs)[:1])
+    assert not replay._replays

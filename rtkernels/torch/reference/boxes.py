@@ -1,4 +1,4 @@
-"""Rotated IoU and NMS in plain PyTorch, written to be read: what runs where no kernel does."""
+"""Rotated IoU and NMS."""
 
 from __future__ import annotations
 

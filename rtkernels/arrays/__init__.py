@@ -1,0 +1,1 @@
+"""The binding for NumPy and CuPy arrays."""

@@ -1,0 +1,187 @@
+"""What an operator is, in terms that belong to no framework. Each binding makes its own operator of one."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rtkernels.ops.checks import Description, expect_floats, expect_shape, signature
+from rtkernels.runtime.arrays import CPU, Array
+from rtkernels.runtime.host import Host
+
+# A call's arguments, with the number of arrays in place of each array, list of arrays or None.
+Settings = tuple[Any, ...]
+
+
+class Backward(NamedTuple):
+    """What a binding lends to `Operator.gradients`."""
+
+    call: Callable[..., Any]  # call(operator, *arguments), on the backend of the forward pass
+    describe: Callable[[Any], Description]
+    needs: Collection[str]  # the arguments whose gradient is wanted
+
+
+@dataclass(eq=False)
+class Operator:
+    """The functions here take the operator's arguments, in order. A setting that is a list comes as a tuple.
+
+    Attributes:
+        parameters, returns: in the notation of torch's schemas.
+        infer: checks arguments whose arrays are `Description`s, and describes the result or results.
+        fill: `fill(host, out, *arguments)` writes the one result. An empty result is not filled.
+        compute: or `compute(host, *arguments)` allocates the results too, and returns them.
+        gradients: `gradients(backward, grad_output, *arguments)` gives them by name, from other operators.
+            Without it, differentiating is an error.
+        differentiable: the arrays that have a gradient. Others count as constants.
+        gradient_if: for some of those, the setting that must be true.
+        unread: `unread(needs)` names arrays that `gradients` only describes, so they need not be kept.
+        replays: `replays(host, *arguments)` promises that this call touches memory only through `host`,
+            and decides nothing by what it holds. See `Host.perform`.
+        planned_from: small arrays that are the exception: on the CPU, their contents may decide things.
+        batched: arrays whose first axis, like the results', is one of independent items. For `vmap`.
+        known_as: what the public function calls an array, for messages.
+    """
+
+    name: str
+    parameters: str
+    infer: Callable[..., Any]
+    returns: str = "Tensor"
+    fill: Callable[..., None] | None = None
+    compute: Callable[..., Any] | None = None
+    gradients: Callable[..., Mapping[str, Any]] | None = None
+    differentiable: tuple[str, ...] = ()
+    gradient_if: Mapping[str, str] = field(default_factory=dict)
+    unread: Callable[[Collection[str]], Collection[str]] | None = None
+    replays: Callable[..., bool] | None = None
+    planned_from: tuple[str, ...] = ()
+    batched: tuple[str, ...] = ()
+    known_as: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.kinds, self.names = zip(*[text.split() for text in self.parameters.split(",")], strict=True)
+        self.array_places = [(at, kind) for at, kind in enumerate(self.kinds) if kind.startswith("Tensor")]
+        self.planned_places = [self.names.index(name) for name in self.planned_from]
+        self.single = self.returns == "Tensor"
+        # A model repeats a few signatures, and checking one takes as long as a small call's kernel.
+        self._infer_once = lru_cache(1024)(
+            lambda settings, *arrays: self.infer(*self.join(settings, [Description(*x) for x in arrays]))
+        )
+
+    def split(self, arguments: Sequence[Any]) -> tuple[Settings, list[Any]]:
+        """Takes the arrays out, into one flat list."""
+        settings, arrays = list(arguments), []
+        for at, kind in self.array_places:
+            given = settings[at]
+            if kind == "Tensor[]":
+                arrays += given
+                settings[at] = len(given)
+            elif given is None and kind == "Tensor?":
+                settings[at] = 0
+            else:
+                arrays.append(given)
+                settings[at] = 1
+        return tuple(settings), arrays
+
+    def join(self, settings: Settings, arrays: Sequence[Any]) -> list[Any]:
+        """Undoes `split`."""
+        arguments, first = list(settings), 0
+        for at, kind in self.array_places:
+            count = settings[at]
+            if kind == "Tensor[]":
+                arguments[at] = list(arrays[first : first + count])
+            else:
+                arguments[at] = arrays[first] if count else None
+            first += count
+        return arguments
+
+    def array_names(self, settings: Settings) -> list[str]:
+        """The parameter that each of `split`'s arrays belongs to."""
+        return [self.names[at] for at, _ in self.array_places for _ in range(settings[at])]
+
+    def array_labels(self, settings: Settings) -> list[str]:
+        return [self.known_as.get(name, name) for name in self.array_names(settings)]
+
+    def with_gradient(self, settings: Settings) -> list[str]:
+        switches = self.gradient_if
+        return [
+            n for n in self.differentiable if n not in switches or settings[self.names.index(switches[n])]
+        ]
+
+    def differentiate(
+        self, backward: Backward, grad_outputs: Sequence[Any], settings: Settings, arrays: Sequence[Any]
+    ) -> list[Any]:
+        """A gradient, or None, for each of `split`'s arrays."""
+        if self.gradients is None:
+            raise NotImplementedError(
+                f"{self.name} has no gradient, so the kernels have no second derivative here; in torch, run "
+                'the forward pass under rtkernels.backend("reference")'
+            )
+        incoming = grad_outputs[0] if self.single else grad_outputs
+        found = self.gradients(backward, incoming, *self.join(settings, arrays))
+        flat: list[Any] = []
+        for at, kind in self.array_places:
+            gradient = found.get(self.names[at])
+            flat += gradient if gradient is not None and kind == "Tensor[]" else [gradient] * settings[at]
+        return flat
+
+    def listed(self, results: Any) -> Sequence[Any]:
+        return [results] if self.single else results
+
+    def run(self, host: Host, *arguments: Any, out: Sequence[Array] = (), **options: Any) -> Sequence[Array]:
+        """The one way to the kernels. With `out`, the results end up there, in any layout and dtype."""
+        settings, arrays = self.split(arguments)
+        expected = self.listed(self._infer_once(settings, *map(signature, arrays)))
+        for target, result in zip(out, expected, strict=False):
+            expect_floats("the output", target, host.device)
+            expect_shape("the output", target, "the result's", result.shape)
+        if self.compute:
+            results = self.listed(self.compute(host, *arguments, **options))
+        else:
+            shape, dtype, _, strides = signature(expected[0])
+            direct = out and _can_fill(out[0], expected[0], arrays)
+            results = out if direct else [host.empty(shape, dtype, strides)]
+            if self.fill and 0 not in shape:
+                self.fill(host, results[0], *arguments, **options)
+        for target, result in zip(out, results, strict=False):
+            if target is not result:
+                host.copy(target, result)
+        return out or results
+
+
+def _can_fill(target: Array, wanted: Description, inputs: Sequence[Array]) -> bool:
+    first, end = target.extent()
+    return (
+        target.dtype == wanted.dtype
+        and (target.strides == wanted.strides if wanted.strides else target.contiguous)
+        and not any(first < its_end and its_first < end for its_first, its_end in map(Array.extent, inputs))
+    )
+
+
+def always(*_: Any) -> bool:
+    """For `replays`."""
+    return True
+
+
+def in_cuda(host: Host, *_: Any) -> bool:
+    """For `replays`: on a GPU and in the emulator."""
+    return host.backend != CPU
+
+
+_module = cache(importlib.import_module)
+
+
+def kernel_pass(host: Host, package: str, name: str, prefix: str = "") -> Callable[..., Any]:
+    """The function `name` of the package's cpu.py or cuda.py, unless the lab replaces `prefix + name`."""
+    file = "cpu" if host.backend == CPU else "cuda"
+    return host.variant.functions.get(prefix + name) or getattr(_module(f"{package}.{file}"), name)
+
+
+def declared_operators() -> Iterator[Operator]:
+    """Those that the packages in ops/ declare."""
+    for package in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
+        yield from (x for x in vars(_module(package.name)).values() if isinstance(x, Operator))

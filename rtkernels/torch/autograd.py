@@ -1,0 +1,46 @@
+"""What the forward pass keeps, and how backward uses it: for the shortcut and the dispatcher alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from rtkernels.ops.checks import Description
+from rtkernels.ops.declaration import Backward, Operator, Settings
+from rtkernels.torch.bridge import describe
+
+
+def remember(ctx: Any, operator: Operator, route: str, settings: Settings, tensors: Sequence[Tensor]) -> None:
+    names = operator.array_names(settings)
+    needs = {name for name, tensor in zip(names, tensors, strict=True) if tensor.requires_grad}
+    if operator.gradients:
+        needs.intersection_update(operator.with_gradient(settings))
+    unread = operator.unread(needs) if operator.unread else () if operator.gradients else names
+    kept: list[Tensor | None] = []
+    ctx.described = {}
+    for name, tensor in zip(names, tensors, strict=True):
+        if name in unread:
+            ctx.described[len(kept)] = describe(tensor)
+            kept.append(None)
+        # Autograd can neither keep an inference tensor, nor see NumPy change the sizes that we planned from.
+        elif tensor.is_inference() or (name in operator.planned_from and tensor.is_cpu):
+            kept.append(tensor.clone())
+        else:
+            kept.append(tensor)
+    ctx.save_for_backward(*kept)
+    ctx.call = operator, route, settings, needs
+
+
+def _describe(kept: Tensor | Description) -> Description:
+    return kept if isinstance(kept, Description) else describe(kept)
+
+
+def gradients(ctx: Any, call_on: Callable[..., Any], grad_outputs: Sequence[Tensor]) -> list[Any]:
+    """One for each tensor. `call_on(route, operator, *arguments)` runs the backward operators."""
+    operator, route, settings, needs = ctx.call
+    kept = [ctx.described.get(place, tensor) for place, tensor in enumerate(ctx.saved_tensors)]
+    backward = Backward(partial(call_on, route), _describe, needs)
+    return operator.differentiate(backward, grad_outputs, settings, kept)

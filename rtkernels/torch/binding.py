@@ -1,0 +1,159 @@
+"""Runs an operator on torch tensors: by the shortcut, through the dispatcher, or as its reference."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.fx import Proxy
+
+from rtkernels.ops.checks import flat_pairs
+from rtkernels.ops.declaration import Operator, Settings
+from rtkernels.runtime.route import DEFAULT, current
+from rtkernels.torch import autograd, batching, checkpointing, private, replay, shortcut
+from rtkernels.torch.bridge import describe, has_kernels
+from rtkernels.torch.reference import REFERENCES
+
+
+def call(operator: Operator, *arguments: Any) -> Any:
+    route = current.route
+    if route != DEFAULT and not is_compiling():
+        route = checkpointing.settle_route()
+    return call_on(route, operator, *arguments)
+
+
+def call_on(route: str, operator: Operator, *arguments: Any) -> Any:
+    settings, tensors = operator.split(arguments)
+    by_reference = route.startswith("reference")
+    if not (is_compiling() or by_reference) and (layout := shortcut.plain_layout(operator.name, tensors)):
+        results = _run_directly(operator, route, settings, tensors, layout)
+        return results[0] if operator.single else results
+    if any(isinstance(x, Proxy) for x in tensors):  # torch.fx: nothing is known of them
+        return dispatch(
+            route, operator, *operator.join(settings, _detach_constants(operator, settings, tensors))
+        )
+    _expect_tensors(operator, settings, tensors)
+    tensors = _detach_constants(operator, settings, tensors)
+    if by_reference or not has_kernels(tensors[0]):
+        operator.infer(*operator.join(settings, [describe(x) for x in tensors]))
+        return REFERENCES[operator.name](*operator.join(settings, tensors))
+    if private.transforms_active(tensors):
+        results = _transformed(operator, route, settings, tensors)
+        return results[0] if operator.single else results
+    if is_compiling() and tensors[0].is_cuda:
+        # A CUDA graph would freeze what a launch was planned from, so let the kernel read it.
+        tensors = [
+            x.to(tensors[0].device, non_blocking=True) if name in operator.planned_from else x
+            for name, x in zip(operator.array_names(settings), tensors, strict=True)
+        ]
+    return dispatch(route, operator, *operator.join(settings, tensors))
+
+
+def _expect_tensors(operator: Operator, settings: Settings, tensors: Sequence[Any]) -> None:
+    """Refuses what the dispatcher would not explain, or would get silently wrong."""
+    for name, x in zip(operator.array_labels(settings), tensors, strict=True):
+        if not isinstance(x, Tensor) and not hasattr(x, "__torch_function__"):
+            raise TypeError(f"{name} is a {type(x).__name__}; expected a torch tensor, like the other inputs")
+        if x.is_meta and not tensors[0].is_meta:
+            raise ValueError(f"{name} is on meta; expected it on {tensors[0].device}, with the other inputs")
+
+
+def _detach_constants(operator: Operator, settings: Settings, tensors: list[Any]) -> list[Any]:
+    if not operator.gradient_if:
+        return tensors
+    wanted, names = operator.with_gradient(settings), operator.array_names(settings)
+    return [x if name in wanted else x.detach() for name, x in zip(names, tensors, strict=True)]
+
+
+def dispatch(route: str, operator: Operator, *arguments: Any) -> Any:
+    listed = [list(x) if isinstance(x, tuple) else x for x in arguments]
+    return getattr(torch.ops.rtkernels, operator.name).default(*listed, route)
+
+
+@dataclass(slots=True)
+class _Call:
+    """All but a call's tensors, as one argument that `torch.func` does not look into."""
+
+    operator: Operator
+    route: str
+    settings: Settings
+    layout: Hashable | None  # if the shortcut is taken
+
+
+class Kernel(torch.autograd.Function):
+    """For the shortcut, and for `torch.func`, which cannot use a registered operator's autograd."""
+
+    @staticmethod
+    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if call.layout:
+            return tuple(replay.run(call.operator, call.route, call.settings, tensors, call.layout))
+        arguments = call.operator.join(call.settings, tensors)
+        return tuple(call.operator.listed(dispatch(call.route, call.operator, *arguments)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        call = inputs[0]
+        autograd.remember(ctx, call.operator, call.route, call.settings, inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *autograd.gradients(ctx, call_on, grad_outputs)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> NoReturn:
+        raise NotImplementedError('forward-mode derivatives need rtkernels.backend("reference")')
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], call: _Call, *tensors: Tensor) -> tuple[Any, Any]:
+        again = partial(call_on, call.route)
+        return tuple(
+            batching.mapped(again, call.operator, call.settings, tensors, axes[1:], info.batch_size)
+        ), 0
+
+
+_apply = private.bare_apply(Kernel)
+
+
+@private.hidden_from_dynamo
+def _run_directly(
+    operator: Operator, route: str, settings: Settings, tensors: list[Tensor], layout: Hashable
+) -> Sequence[Tensor]:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return _apply(
+                    _Call(operator, route, settings, layout), *_detach_constants(operator, settings, tensors)
+                )
+    return replay.run(operator, route, settings, tensors, layout)
+
+
+@private.hidden_from_dynamo
+def _transformed(operator: Operator, route: str, settings: Settings, tensors: list[Tensor]) -> Any:
+    return Kernel.apply(_Call(operator, route, settings, None), *tensors)
+
+
+def array_or_integers(name: str, pairs: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Pairs of integers as a tensor, or else flat."""
+    if isinstance(pairs, (Tensor, Proxy)):
+        return pairs, ()
+    if not torch.jit.is_tracing():
+        return None, flat_pairs(name, pairs, (int, torch.SymInt, Proxy))
+    # TorchScript's tracer hands out sizes as tensors, and only as tensors do they stay dynamic.
+    sizes = flat_pairs(name, pairs, Tensor)
+    if not any(isinstance(size, Tensor) for size in sizes):
+        return None, sizes
+    return torch.stack([n if isinstance(n, Tensor) else torch.tensor(n) for n in sizes]).view(-1, 2), ()
+
+
+def kept_rows(boxes: Tensor, scores: Tensor, keep: Tensor) -> Tensor:
+    """The rows `keep` of the boxes, with their scores as a last column."""
+    columns = boxes.index_select(0, keep), scores.index_select(0, keep).unsqueeze(1)
+    if isinstance(keep, Proxy) or 2 not in (boxes.dtype.itemsize, scores.dtype.itemsize):
+        return torch.cat(columns, 1)
+    dtype = torch.promote_types(boxes.dtype, scores.dtype)  # autocast's `cat` refuses the other half type
+    return torch.cat([x.to(torch.promote_types(dtype, torch.float32)) for x in columns], 1).to(dtype)

@@ -1,0 +1,40 @@
+"""Reading a map at and between its pixels."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rtkernels.runtime.route import current_filter
+
+
+def widest_real(*tensors: Tensor) -> torch.dtype:
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+
+
+def read_pixels(maps: Tensor, row: Tensor, column: Tensor, inside: Tensor) -> Tensor:
+    """maps [N, H, W, C] at [N, ...] whole-numbered positions, with zeros where not `inside`."""
+    count, height, width, channels = maps.shape
+    # Outside reads an appended zero: multiplying by a mask would let a NaN through.
+    pixels = torch.cat([maps.flatten(1, 2), maps.new_zeros(count, 1, channels)], 1)
+    index = torch.where(inside, row.long() * width + column.long(), height * width)
+    return pixels[torch.arange(count, device=maps.device).view(count, *[1] * (index.dim() - 1)), index]
+
+
+def _bilinear(maps: Tensor, x: Tensor, y: Tensor, counts: Tensor, clamped: bool = False) -> Tensor:
+    _, height, width, _ = maps.shape
+    x, y = torch.where(counts, x, 0), torch.where(counts, y, 0)
+    left, top = x.detach().floor(), y.detach().floor()
+    terms = []
+    for row, row_weight in ((top, 1 - (y - top)), (top + 1, y - top)):
+        for column, weight in ((left, 1 - (x - left)), (left + 1, x - left)):
+            i, j = (column.clamp(0, width - 1), row.clamp(0, height - 1)) if clamped else (column, row)
+            inside = counts & (i >= 0) & (i < width) & (j >= 0) & (j < height)
+            terms.append(read_pixels(maps, j, i, inside) * (row_weight * weight)[..., None])
+    return terms[0] + terms[1] + terms[2] + terms[3]
+
+
+def interpolate(maps: Tensor, x: Tensor, y: Tensor, counts: Tensor, clamped: bool = False) -> Tensor:
+    """A `lab.Sampler` brings its own filter and border."""
+    filter = current_filter()
+    return filter.reference(maps, x, y) if filter else _bilinear(maps, x, y, counts, clamped)
