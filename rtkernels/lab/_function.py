@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import inspect
 import keyword
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rtkernels.lab._launcher import Arguments, Launcher
+from rtkernels.lab._launcher import Arguments, Launcher, integers
 from rtkernels.runtime.arrays import FLOATS, Array
+from rtkernels.testing.calls import listed
 
 
 class _Sized(NamedTuple):
@@ -111,7 +111,9 @@ class Function:
         for name, rule in self._rules.items():
             given[name] = values[name] = apply(*rule)
             if name in self._outputs:
-                values[name] = arguments.host.zeros(_shape(name, values[name]), str(dtypes[name]))
+                if (shape := integers(values[name])) is None or min(shape, default=0) < 0:
+                    raise ValueError(f"the rule for {name} gave {values[name]!r}; expected a shape")
+                values[name] = arguments.host.zeros(shape, str(dtypes[name]))
                 given[name] = arguments.native(name)
         launch = [apply(*rule) for rule in self._launch]
         if launch[0] is None:
@@ -126,8 +128,7 @@ class Function:
         if isinstance(backward, Launcher):  # launched as the forward kernel was
             outputs = {f"grad_{name}": shapes[name] for name in self._differentiable}
             backward = Function(backward, outputs, launch, None)
-        found = backward(*[known[name] for name in self._backward_needs])
-        found = found if isinstance(found, (list, tuple)) else [found]
+        found = listed(backward(*[known[name] for name in self._backward_needs]))
         if len(found) != len(self._differentiable):
             raise ValueError(
                 f"backward gave {len(found)} gradients; expected those of {self._differentiable}"
@@ -153,16 +154,6 @@ class Function:
         return f"<function {self.name}{self.__signature__} -> {', '.join(self._outputs)}>"
 
 
-def _shape(name: str, value: Any) -> tuple[int, ...]:
-    try:
-        shape = tuple(map(operator.index, value if isinstance(value, (tuple, list)) else [value]))
-    except TypeError:
-        shape = (-1,)
-    if min(shape, default=0) < 0:
-        raise ValueError(f"the rule for {name} gave {value!r}; expected a shape")
-    return shape
-
-
 class _Apply(torch.autograd.Function):
     """Keeps only what the backward function asks for by name."""
 
@@ -183,7 +174,6 @@ class _Apply(torch.autograd.Function):
         known |= {f"grad_{name}": x for name, x in zip(function._outputs, incoming, strict=True)}
         gradients = function._gradients(known, ctx.shapes, ctx.launch)
         wanted = [name for name, need in zip(function._inputs, ctx.needs_input_grad[1:], strict=True) if need]
-        for name in wanted:
-            if name not in gradients:
-                raise NotImplementedError(f"the backward of {function.name} gives no grad_{name}")
+        if missing := [name for name in wanted if name not in gradients]:
+            raise NotImplementedError(f"the backward of {function.name} gives no grad_{missing[0]}")
         return None, *(gradients[name] if name in wanted else None for name in function._inputs)

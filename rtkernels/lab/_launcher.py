@@ -17,6 +17,7 @@ from rtkernels.runtime.arrays import CPU, Array, from_dlpack
 from rtkernels.runtime.emulator import KernelFault
 from rtkernels.runtime.host import CupyHost, Host, NumpyHost
 from rtkernels.runtime.source import C_TYPES
+from rtkernels.testing.calls import listed
 from rtkernels.torch.bridge import TorchHost, view
 
 FILE = "kernel.cu"
@@ -41,12 +42,16 @@ def _library(array: Any) -> str | None:
     return None if isinstance(array, np.generic) else min(modules & {"torch", "numpy", "cupy"}, default=None)
 
 
-def _dimensions(name: str, value: Any) -> tuple[int, ...]:
+def integers(value: Any) -> tuple[int, ...] | None:
+    """From an integer or a sequence of them. None for anything else."""
     try:
-        sizes = tuple(map(operator.index, value if isinstance(value, (tuple, list)) else [value]))
+        return tuple(map(operator.index, listed(value)))
     except TypeError:
-        sizes = ()
-    if not 1 <= len(sizes) <= 3:
+        return None
+
+
+def _dimensions(name: str, value: Any) -> tuple[int, ...]:
+    if not (sizes := integers(value)) or len(sizes) > 3:
         raise TypeError(f"{name} is {value!r}; expected an integer, or up to three")
     return sizes
 

@@ -59,11 +59,8 @@ class Timing:
 def relative_error(found: Any, expected: Any) -> float:
     """The largest ‖found - expected‖ / ‖expected‖ over the arrays; infinite for NaN or another shape."""
     if isinstance(expected, (list, tuple)):
-        return (
-            max(map(relative_error, found, expected), default=0.0)
-            if len(found) == len(expected)
-            else math.inf
-        )
+        alike = len(found) == len(expected)
+        return max(map(relative_error, found, expected), default=0.0) if alike else math.inf
     expected = torch.as_tensor(expected).detach().double()
     found = torch.as_tensor(found).detach().to(expected)
     if found.shape != expected.shape:

@@ -129,10 +129,8 @@ def _explain(name: str, found: Tensor, expected: Tensor, wrong: Tensor) -> Probl
         return "unwritten output", f"{name} is never written at {list(index)} ({extent})"
     hint = "; all are 0: never written?" if wrong.sum() > 1 and not found[wrong].any() else ""
     numbers = f"is {found[index].item():.6g} at {list(index)}; expected {expected[index].item():.6g}"
-    return (
-        "wrong gradient" if "gradient" in name else "wrong value",
-        f"{name} {numbers} ({extent} differ{hint})",
-    )
+    kind = "wrong gradient" if "gradient" in name else "wrong value"
+    return kind, f"{name} {numbers} ({extent} differ{hint})"
 
 
 def _changed_input(call: Call, original: Call) -> Problem | None:
