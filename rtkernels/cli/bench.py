@@ -107,9 +107,8 @@ def _measure(build: Callable[[], Any], device: str, seconds: float) -> dict[str,
     try:
         with contextlib.redirect_stdout(sys.stderr):  # what peers print must not spoil the JSON
             built = build()
-            timings, notes = (
-                (hold(built, device, seconds), built.notes) if isinstance(built, Contest) else (built, {})
-            )
+            timings = hold(built, device, seconds) if isinstance(built, Contest) else built
+        notes = getattr(built, "notes", {})
     except Exception as error:  # the other rows are still worth having
         timings, notes = [Timing("rtkernels", problem=f"failed: {type(error).__name__}: {error}")], {}
     return {"timings": [asdict(timing) for timing in timings], "notes": notes}

@@ -30,10 +30,10 @@ def _miniatures(calls: Sequence[Call]) -> list[Case]:
     if not calls[0].function:
         return [Given(given=call) for call in calls]
     record = record_of(calls[0].function)
-    like = record.like or (
-        lambda call: [replace(c, dtype=call.tensors()[0].dtype) for c in record.cases if c.quick]
-    )
-    return list(dict.fromkeys(case for call in calls for case in like(call)))
+    if record.like:
+        return list(dict.fromkeys(case for call in calls for case in record.like(call)))
+    dtypes = dict.fromkeys(call.tensors()[0].dtype for call in calls)
+    return [replace(case, dtype=dtype) for dtype in dtypes for case in record.cases if case.quick]
 
 
 class _Race:
@@ -126,28 +126,25 @@ def _compare(
     """A contender that could not be built is given as its exception."""
     device = _device(device)
     built = {name: item for name, item in named.items() if not isinstance(item, Exception)}
-    known = [
-        candidate
-        for candidate in (Candidate(item, reference) for item in built.values())
-        if candidate.operator
-    ]
-    operator = known[0].operator if known else ""
     if not built:
         raise next(iter(named.values()), TypeError("there is nothing to time"))
-    if not known and (reference is None or inputs is None):
+    each = [Candidate(item, reference) for item in built.values()]
+    known = [candidate for candidate in each if candidate.operator]
+    operator, records = "", []
+    if known:  # the plain functions among them are taken to have the same signature
+        operator = known[0].operator
+        records = [record for record in known[0].records if all(record in other.records for other in known)]
+        if not records:
+            raise ValueError("the contenders are variants of different operators")
+        inputs = next(iter(records[0].workloads)) if inputs is None else inputs
+    elif reference is None or inputs is None:
         raise TypeError("a function that is not a built-in operator needs `reference` and `inputs`")
-    records = [r for r in known[0].records if all(r in other.records for other in known)] if known else []
-    if known and not records:
-        raise ValueError("the contenders are variants of different operators")
     candidates = named | {name: Candidate(item, reference, operator) for name, item in built.items()}
-    workloads = workloads_for(
-        next(iter(records[0].workloads)) if inputs is None else inputs, records, operator
-    )
+    workloads = workloads_for(inputs, records, operator)
     rows: list[Row] = []
     with route.choose("auto", ""), progress(None, "", len(workloads) * (len(named) + 1)) as bar:
         for label, calls in workloads.items():
-            calls = [Candidate(next(iter(built.values()))).narrowed(call) for call in calls]
-            race = _Race(label, calls, device, backward)
+            race = _Race(label, [each[0].narrowed(call) for call in calls], device, backward)
             if reference is None or built_in_name(reference):
                 race.enter("built-in", Candidate(getattr(rtkernels, calls[0].function)), is_baseline=True)
             else:

@@ -168,6 +168,7 @@ _WORKLOADS = {
     "d-fine": partial(realistic, RT_DETR_LEVELS, 1, 300, points=(3, 6, 3)),
     "rf-detr": partial(realistic, ((44, 44),), 1, 300, heads=16, channels=16, points=2),
 }
+_fused_encoder = partial(_WORKLOADS["encoder"], fused=True)
 
 
 def grid_sample_attention(
@@ -245,8 +246,7 @@ RECORD: Record = Record(
     },
     cases=_cases(),
     examples=[Attention(images=2, queries=5, form=form) for form in ("bilinear", "fused points")],
-    workloads={"decoder": _WORKLOADS["decoder"], "encoder-fused": partial(_WORKLOADS["encoder"], fused=True)}
-    | _WORKLOADS,
+    workloads={"decoder": _WORKLOADS["decoder"], **_WORKLOADS, "encoder-fused": _fused_encoder},
     suite="attention",
     rows=partial(rows.each_pass, _WORKLOADS, _contest),
     kinked=2,
