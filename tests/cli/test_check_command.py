@@ -89,3 +89,11 @@ def test_a_replay_that_keeps_the_recorded_calls_array_is_found():
 
     failure = Verifier("cpu", stale, repeats=True).run(Attention())
     assert failure.message.startswith("the output is nan") and "as it was replayed" in failure.message
+
+
+def test_rocms_devices_are_not_taken_for_nvidias(monkeypatch, capsys, one_case, no_compiler):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.version, "hip", "6.2")
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert main(["check"]) == 0
+    assert "cupy" not in capsys.readouterr().out.lower()

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from examples import as_module, assert_close, assert_right, differentiable, through
+from examples import as_module, assert_close, assert_right, differentiable, of_known_size, through
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import rtkernels
 from rtkernels.runtime import emulator
 from rtkernels.testing.calls import incoming_gradient
+from rtkernels.testing.verify import oracle
 
 
 def of_leaves(call):
@@ -91,3 +92,63 @@ def test_backward_uses_the_backend_of_its_forward(case):
 def test_checkpointing(device, case):
     call = case.call().on(device)
     assert_right(call, through(lambda *x: checkpoint(as_module(call), *x, use_reentrant=False), call))
+
+
+def loss_of(model):
+    return lambda *inputs: model(*inputs).square().sum()
+
+
+def stacked(case, device):
+    """Three calls that differ in their values, and their tensors along a new first axis."""
+    calls = [replace(case, seed=seed).call().on(device) for seed in range(3)]
+    return calls, [torch.stack(x) for x in zip(*(call.tensors() for call in calls), strict=True)]
+
+
+@differentiable
+def test_func_grad(device, case):
+    def gradients(model, inputs):
+        return torch.func.grad(loss_of(model), tuple(range(len(inputs))))(*inputs)
+
+    call = case.call().on(device)
+    assert_close(gradients(*of_leaves(call)), by_the_reference(gradients, call))
+
+
+@differentiable
+def test_jacrev(device, case):
+    def sparse(model):
+        return lambda *inputs: model(*inputs).flatten()[:: call.run().numel() // 3]
+
+    call = case.call().on(device)
+    model, inputs = of_leaves(call)
+    assert_close(
+        torch.func.jacrev(sparse(model), tuple(range(len(inputs))))(*inputs),
+        by_the_reference(lambda f, x: torch.autograd.functional.jacobian(sparse(f), tuple(x)), call),
+    )
+
+
+@of_known_size
+def test_vmap_over_all_arguments_or_one(device, case):
+    calls, batches = stacked(case, device)
+    model, shared = as_module(calls[0]), calls[0].tensors()
+    assert_close([*torch.vmap(model)(*batches)], [oracle(call)[0] for call in calls])
+    for i, batch in enumerate(batches):
+
+        def of_one(x, i=i):
+            return model(*shared[:i], x, *shared[i + 1 :])
+
+        assert_close([*torch.vmap(of_one, -1)(batch.movedim(0, -1))], [*map(of_one, batch)])
+
+
+@differentiable
+def test_per_sample_gradients(device, case):
+    """The first tensor is shared, as a model's parameters are."""
+    calls, (first, *batches) = stacked(case, device)
+    model, everything = as_module(calls[0]), calls[0].tensors()
+    wanted = tuple(i for i, x in enumerate(everything) if any(x is y for y in of_leaves(calls[0])[1]))
+    gradients = torch.func.grad(loss_of(model), wanted)
+    found = torch.vmap(gradients, (None, *[0] * len(batches)))(first[0], *batches)
+    for sample in range(3):
+        inputs = [x.cpu() for x in (first[0], *(batch[sample] for batch in batches))]
+        with rtkernels.backend("reference"):
+            expected = gradients(*(x.double() if x.is_floating_point() else x for x in inputs))
+        assert_close([x[sample] for x in found], expected)

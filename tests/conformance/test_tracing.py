@@ -62,6 +62,7 @@ def test_a_saved_export_serves_every_size(case, strict):
 
 
 TRACERS = {
+    "symbolic_trace": lambda model, tensors: torch.fx.symbolic_trace(model),
     "make_fx": lambda model, tensors: make_fx(model, tracing_mode="symbolic")(*tensors),
 }
 
