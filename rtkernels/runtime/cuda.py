@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,14 +12,11 @@ from typing import Any
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.launch import CompileError, Kernel
 
-
-def install_hint() -> str:
-    version = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None) or ""
-    major = "12" if version.startswith("12") else "13"
-    return (
-        f"Install it with `pip install cupy-cuda{major}x` (rtkernels' cuda{major} extra; the number must "
-        "match your CUDA's), then run `rtkernels check`."
-    )
+# Statuses of CUDA's driver and runtime.
+_NO_MEMORY = 2
+_NO_CODE_FOR_GPU = 209
+_OLD_DRIVER = (35, 36, 200, 222, 803, 804)
+_MISSING_HEADER = re.compile(r'open source file "cuda_(fp16|bf16)\.h"')
 
 
 @cache
@@ -30,7 +28,17 @@ def load_cupy() -> Any:
             f"CuPy failed to start ({error}). Set CUPY_CACHE_DIR to a writable folder."
         ) from error
     except ImportError as error:
-        raise RuntimeError(f"rtkernels needs CuPy for CUDA arrays ({error}). {install_hint()}") from error
+        if error.name != "cupy":
+            raise RuntimeError(
+                f"CuPy is installed but does not load ({error}). Keep exactly one of cupy-cuda12x and "
+                "cupy-cuda13x, the one that matches your CUDA."
+            ) from error
+        version = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None) or ""
+        major = "12" if version.startswith("12") else "13"
+        raise RuntimeError(
+            f"rtkernels needs CuPy for CUDA arrays ({error}). Run `pip install cupy-cuda{major}x` "
+            f"(rtkernels' cuda{major} extra; the number must match your CUDA's), then `rtkernels check`."
+        ) from error
     return cupy
 
 
@@ -45,9 +53,52 @@ def compiler_options() -> tuple[str, ...]:
     return ("--std=c++17", f"-I{headers}") if headers else ("--std=c++17",)
 
 
+def _explained(error: Exception) -> RuntimeError:
+    """Why CuPy could not reach a GPU, or compile and load a kernel on it, and what to do."""
+    cuda, cause = load_cupy().cuda, str(error).strip()
+    from_gpu = isinstance(error, (cuda.driver.CUDADriverError, cuda.runtime.CUDARuntimeError))
+    status = getattr(error, "status", None) if from_gpu else None
+    major = cuda.driver.get_build_version() // 1000
+    if status == _NO_MEMORY:
+        problem = "CUDA out of memory. There is none left to load a kernel"
+        remedy = "Free some, as with torch.cuda.empty_cache(), or make a first call before the GPU fills."
+    elif status in _OLD_DRIVER:
+        problem = f"The NVIDIA driver is missing or too old for this CuPy's CUDA {major}"
+        remedy = "Update it, or replace CuPy with the build for the CUDA version that `nvidia-smi` shows."
+    elif status == _NO_CODE_FOR_GPU:
+        problem = "This GPU is newer than any that NVRTC compiles for"
+        remedy = "Upgrade CuPy and NVRTC to releases that know it (rtkernels' cuda13 extra)."
+    elif from_gpu:
+        problem = "The GPU cannot be used"
+        remedy = "Check `nvidia-smi`, or find an earlier kernel's fault with CUDA_LAUNCH_BLOCKING=1."
+    elif "invalid value for --gpu-architecture" in cause:
+        problem = f"This GPU is older than any that CUDA {major}'s NVRTC compiles for"
+        remedy = "CUDA 12 goes back to sm_50: replace CuPy with cupy-cuda12x (rtkernels' cuda12 extra)."
+    elif isinstance(error, cuda.compiler.CompileException) and not _MISSING_HEADER.search(cause):
+        return CompileError(cause)
+    elif isinstance(error, OSError) and error.errno:
+        problem, remedy = "CuPy cannot write its cache", "Set CUPY_CACHE_DIR to a writable folder."
+    else:
+        problem = f"CuPy lacks CUDA {major}'s NVRTC or headers"
+        suffix = "-cu12" if major == 12 else ""
+        packages = f"cuda-pathfinder nvidia-cuda-nvrtc{suffix} nvidia-cuda-runtime{suffix}"
+        remedy = f"Keep your CuPy, and run `pip install {packages}`."
+    return RuntimeError(f"{problem} ({cause}). {remedy}")
+
+
 @cache
 def _index(device: str) -> int:
+    """All work on a device passes here first, so this is where an unusable driver shows."""
+    runtime = load_cupy().cuda.runtime
+    try:
+        runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise _explained(error) from error
     return int(device.partition(":")[2])
+
+
+def _on(device: str) -> Any:
+    return load_cupy().cuda.Device(_index(device))
 
 
 class _StreamHandle:
@@ -67,21 +118,18 @@ def _stream(pointer: int) -> Any:
 
 
 def _compile(kernel: Kernel) -> Any:
-    cupy = load_cupy()
-    try:
-        return cupy.RawModule(code=kernel.text, options=compiler_options()).get_function(kernel.entry)
-    except cupy.cuda.compiler.CompileException as error:
-        raise CompileError(str(error)) from None
-    except (ImportError, OSError, RuntimeError) as error:
-        raise RuntimeError(f"CuPy cannot compile kernels here ({error}). {install_hint()}") from error
+    return load_cupy().RawModule(code=kernel.text, options=compiler_options()).get_function(kernel.entry)
 
 
-def _load(kernel: Kernel, device: str) -> tuple[Any, int]:
+def load(kernel: Kernel, device: str) -> tuple[Any, int]:
     """The kernel's function on this device, and the context that it belongs to."""
-    cupy = load_cupy()
-    with cupy.cuda.Device(_index(device)):
-        cupy.cuda.runtime.setDevice(_index(device))  # a new thread has no context until this
-        return _compile(kernel).kernel, cupy.cuda.driver.ctxGetCurrent()
+    cuda, index = load_cupy().cuda, _index(device)
+    try:
+        with cuda.Device(index):
+            cuda.runtime.setDevice(index)  # a new thread has no context until this
+            return _compile(kernel).kernel, cuda.driver.ctxGetCurrent()
+    except (cuda.compiler.CompileException, ImportError, OSError, RuntimeError) as error:
+        raise _explained(error) from None
 
 
 def launcher(
@@ -89,7 +137,7 @@ def launcher(
 ) -> Callable[..., None]:
     """Gives `start(stream, *elements)`. It skips RawKernel's call, which converts each argument anew."""
     if device not in kernel.compiled:
-        kernel.compiled.setdefault(device, _load(kernel, device))
+        kernel.compiled.setdefault(device, load(kernel, device))
     (function, context), driver = kernel.compiled[device], load_cupy().cuda.driver
     launch = partial(driver.launchKernel, function.ptr, *grid, *block, shared_bytes)
     current_context = driver.ctxGetCurrent
@@ -110,34 +158,31 @@ def launcher(
 
 
 def current_stream(device: str) -> int:
-    cupy = load_cupy()
-    with cupy.cuda.Device(_index(device)):
-        return cupy.cuda.get_current_stream().ptr
+    with _on(device):
+        return load_cupy().cuda.get_current_stream().ptr
 
 
 @contextmanager
 def using_stream(device: str, stream: int) -> Iterator[None]:
     """Makes another library's stream CuPy's current one, which also ties scratch memory to it."""
-    with load_cupy().cuda.Device(_index(device)), _stream(stream):
+    with _on(device), _stream(stream):
         yield
 
 
 def wait_for(device: str, stream: int) -> None:
-    with load_cupy().cuda.Device(_index(device)):
+    with _on(device):
         _stream(stream).synchronize()
 
 
 def allocate(count: int, device: str) -> Any:
-    cupy = load_cupy()
-    with cupy.cuda.Device(_index(device)):
-        return cupy.cuda.alloc(count)
+    with _on(device):
+        return load_cupy().cuda.alloc(count)
 
 
 def fill_zero(array: Array, stream: int) -> None:
-    cupy = load_cupy()
     if array.size:
-        with cupy.cuda.Device(_index(array.device)):
-            cupy.cuda.runtime.memsetAsync(array.address, 0, array.size * array.itemsize, stream)
+        with _on(array.device):
+            load_cupy().cuda.runtime.memsetAsync(array.address, 0, array.size * array.itemsize, stream)
 
 
 def download(array: Array, stream: int) -> Any:
@@ -145,7 +190,7 @@ def download(array: Array, stream: int) -> Any:
     import numpy as np
 
     copy, runtime = np.empty(array.shape, array.dtype), load_cupy().cuda.runtime
-    with load_cupy().cuda.Device(_index(array.device)):
+    with _on(array.device):
         runtime.memcpyAsync(copy.ctypes.data, array.address, copy.nbytes, runtime.memcpyDeviceToHost, stream)
     wait_for(array.device, stream)
     return copy
@@ -156,7 +201,6 @@ def as_cupy(array: Array) -> Any:
     dtype: Any = array.dtype
     if dtype == "bfloat16":
         from ml_dtypes import bfloat16 as dtype
-    cupy = load_cupy()
     strides = tuple(stride * array.itemsize for stride in array.strides)
-    with cupy.cuda.Device(_index(array.device)):
-        return cupy.ndarray(array.shape, dtype, array.owner, strides)
+    with _on(array.device):
+        return load_cupy().ndarray(array.shape, dtype, array.owner, strides)

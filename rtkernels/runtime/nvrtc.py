@@ -34,6 +34,8 @@ def compile_for(kernel: Kernel, architecture: int) -> Report:
         f"-arch=sm_{architecture}",
         "--ptxas-options=-v",
     ]
+    if nvrtc.getVersion() >= (12, 9):  # these cache through the driver, and a hit has no report from ptxas
+        options.append("--no-cache")
     program = nvrtc.createProgram(kernel.text, f"{kernel.entry}.cu", [], [])
     try:
         try:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from rtkernels.runtime import cuda
+from rtkernels.runtime.copying import copy_kernel
 
 BACKENDS = ("cpu", "emulator", "cuda")
 
@@ -55,15 +56,10 @@ def _cuda() -> Status:
     if len(builds) > 1:
         return Status(False, f"{' and '.join(builds)} overwrite each other. Uninstall all, then install one.")
     try:
-        cupy = cuda.load_cupy()
+        cuda.load(copy_kernel("float32", "float16", 1), "cuda:0")
     except RuntimeError as error:
         return Status(False, str(error))
-    try:
-        cupy.RawModule(code='extern "C" __global__ void probe() {}').get_function("probe")
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        return Status(False, f"CuPy cannot compile for this GPU ({cause}). {cuda.install_hint()}")
-    return Status(True, f"{torch.cuda.get_device_name()}, CuPy {cupy.__version__}")
+    return Status(True, f"{torch.cuda.get_device_name()}, CuPy {cuda.load_cupy().__version__}")
 
 
 def status(backend: str) -> Status:

@@ -12,12 +12,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import rtkernels
 from rtkernels.runtime import cuda
 from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.host import NumpyHost
-from rtkernels.runtime.launch import Kernel
+from rtkernels.runtime.launch import CompileError, Kernel
 from rtkernels.runtime.route import Variant
 
 SOURCE = 'extern "C" __global__ void own(bool flag, float* out, List<int, 3> steps, double factor) {}'
@@ -51,7 +52,9 @@ def stand_in(log, state):
         ctxGetCurrent=lambda: state.context,
         ctxSetCurrent=lambda context: setattr(state, "context", context),
     )
-    runtime = SimpleNamespace(setDevice=lambda index: driver.ctxSetCurrent(100 + index))
+    runtime = SimpleNamespace(
+        getDeviceCount=lambda: 2, setDevice=lambda index: driver.ctxSetCurrent(100 + index)
+    )
     return SimpleNamespace(
         RawModule=module, cuda=SimpleNamespace(Device=on_device, driver=driver, runtime=runtime)
     )
@@ -60,6 +63,7 @@ def stand_in(log, state):
 def test_launches_go_to_the_hosts_device_and_stream(monkeypatch):
     log, state, out = [], SimpleNamespace(context=100), from_numpy(np.zeros(4, np.float32))
     monkeypatch.setattr(cuda, "load_cupy", lambda: stand_in(log, state))
+    monkeypatch.setattr(cuda, "_index", cuda._index.__wrapped__)
     kernel, host = Kernel("own.cu", "own", {}, Variant({"own.cu": SOURCE})), NumpyHost()
     for device, stream in (("cuda:1", 0), ("cuda:1", 0x7F00DEAD0000), ("cuda:0", 0)):
         host.backend, host.device, host.stream = "cuda", device, stream
@@ -72,6 +76,66 @@ def test_launches_go_to_the_hosts_device_and_stream(monkeypatch):
         ("compile", 100),
         ("launch", 200, 100, 0),
     ]
+
+
+def explanation(monkeypatch, fail):
+    """What a load says when real CuPy's `fail()` stands where the compiler would be called."""
+    cupy = cuda.load_cupy()
+    monkeypatch.setattr(cuda, "_index", lambda device: 0)
+    monkeypatch.setattr(cupy.cuda, "Device", contextlib.nullcontext)
+    monkeypatch.setattr(cupy.cuda.runtime, "setDevice", lambda index: None)
+    monkeypatch.setattr(cuda, "_compile", lambda kernel: fail(cupy.cuda))
+    with pytest.raises(RuntimeError) as caught:
+        cuda.load(Kernel("own.cu", "own", {}, Variant({"own.cu": SOURCE})), "cuda:0")
+    assert "pip install cupy" not in str(caught.value)
+    return caught.value
+
+
+def throw(error):
+    raise error
+
+
+def nvrtc(text, architecture):
+    return lambda c: c.compiler._NVRTCProgram(text, method="cubin").compile([f"-arch=sm_{architecture}"])
+
+
+@pytest.mark.parametrize(
+    ("fail", "cause", "remedy"),
+    [
+        (lambda c: throw(c.runtime.CUDARuntimeError(35)), "driver is missing or too old", "Update it"),
+        (lambda c: throw(c.runtime.CUDARuntimeError(2)), "CUDA out of memory.", "empty_cache"),
+        (lambda c: throw(c.runtime.CUDARuntimeError(209)), "GPU is newer", "Upgrade CuPy and NVRTC"),
+        (lambda c: throw(c.runtime.CUDARuntimeError(700)), "IllegalAddress", "CUDA_LAUNCH_BLOCKING"),
+        (nvrtc("", 35), "GPU is older", "cupy-cuda12x"),
+        (nvrtc("#include <cuda_fp16.h>", 80), "NVRTC or headers", "nvidia-cuda-runtime"),
+        (lambda c: throw(RuntimeError("libnvrtc.so not found")), "libnvrtc.so", "nvidia-cuda-nvrtc"),
+        (lambda c: throw(OSError(28, "No space left")), "No space left", "CUPY_CACHE_DIR"),
+    ],
+)
+def test_a_failed_load_gives_its_cause_and_remedy(monkeypatch, fail, cause, remedy):
+    error = explanation(monkeypatch, fail)
+    assert type(error) is RuntimeError and cause in str(error) and remedy in str(error)
+
+
+def test_a_mistake_in_the_source_stays_a_compile_error(monkeypatch):
+    error = explanation(monkeypatch, nvrtc("int x = missing;", 80))
+    assert type(error) is CompileError and '"missing" is undefined' in str(error)
+
+
+def test_an_old_driver_is_explained_before_any_kernel(monkeypatch):
+    runtime = cuda.load_cupy().cuda.runtime
+    monkeypatch.setattr(runtime, "getDeviceCount", lambda: throw(runtime.CUDARuntimeError(35)))
+    monkeypatch.setattr(cuda, "_index", cuda._index.__wrapped__)
+    with pytest.raises(RuntimeError, match="driver is missing or too old"):
+        cuda.current_stream("cuda:0")
+
+
+def test_a_broken_cupy_is_not_called_missing(monkeypatch, tmp_path):
+    (tmp_path / "cupy.py").write_text("raise ImportError('libcudart.so.12: no such file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    with pytest.raises(RuntimeError, match=r"installed but does not load \(libcudart"):
+        cuda.load_cupy.__wrapped__()
 
 
 MOCK_DRIVER = """
