@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -55,28 +56,17 @@ class Stream(int):
     """A CUDA stream's handle, marked so that it can be told from other numbers."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Array:
     """Strides count elements. `device` is "cpu" or "cuda:N". `owner` keeps the memory alive."""
 
-    __slots__ = ("address", "device", "dtype", "owner", "read_only", "shape", "strides")
-
-    def __init__(
-        self,
-        address: int,
-        shape: Shape,
-        strides: Shape,
-        dtype: str,
-        device: str = CPU,
-        owner: Any = None,
-        read_only: bool = False,
-    ) -> None:
-        self.address = address
-        self.shape = shape
-        self.strides = strides
-        self.dtype = dtype
-        self.device = device
-        self.owner = owner
-        self.read_only = read_only
+    address: int
+    shape: Shape
+    strides: Shape
+    dtype: str
+    device: str = CPU
+    owner: Any = None
+    read_only: bool = False
 
     def __repr__(self) -> str:
         return f"Array({self.dtype}{list(self.shape)} on {self.device})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -31,8 +32,8 @@ _DTYPES = {c_type: dtype for dtype, c_type in C_TYPES.items()} | {
     "half": "float16",
     "nv_bfloat16": "bfloat16",
     "unsigned": "uint32",
-    "long": "int64",
-    "unsigned long": "uint64",
+    "long": f"int{8 * struct.calcsize('l')}",  # NVRTC follows the host, so 32 bits on Windows
+    "unsigned long": f"uint{8 * struct.calcsize('L')}",
     "size_t": "uint64",
 }
 _INCLUDE = re.compile(r'\s*#\s*include\s+"([^"]+)"')
