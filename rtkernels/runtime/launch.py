@@ -36,6 +36,13 @@ def blocks_for(items: int, per_block: int) -> int:
     return -(-items // per_block)
 
 
+class _lazy(cached_property[Any]):
+    """Racing threads get one value, and without the lock (up to Python 3.11) that a fork could inherit."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
+
+
 class Kernel:
     """One specialisation of one `extern "C"` kernel, compiled when first launched on a device."""
 
@@ -47,15 +54,15 @@ class Kernel:
         self.text = source.assemble(file, self.macros, variant.sources)
         self.compiled: dict[object, Any] = {}  # by device, or by emulated architecture
 
-    @cached_property
+    @_lazy
     def parameters(self) -> tuple[source.Parameter, ...]:
         return source.signature(self.text, self.entry, self.macros)
 
-    @cached_property
+    @_lazy
     def staging(self) -> Staging:
         return Staging(self.parameters)
 
-    @cached_property
+    @_lazy
     def _checkers(self) -> list[Callable[[Any], list[Any]]]:
         return [*map(checker, self.parameters)]
 

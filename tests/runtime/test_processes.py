@@ -1,6 +1,7 @@
 """What only a fresh process can show: imports, caches, threads, forks and ranks."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -51,14 +52,74 @@ def test_two_ranks_share_a_cold_cache(tmp_path):
     assert [finish(rank) for rank in ranks] == ["ok", "ok"]
 
 
-def test_a_later_process_compiles_nothing_and_survives_a_damaged_cache(tmp_path):
+@pytest.mark.parametrize("moment", ["import", "compile", "own compile", "build", "signature"])
+def test_a_fork_while_another_thread_prepares_a_kernel(tmp_path, moment):
+    settings = {"XDG_CACHE_HOME": tmp_path} if moment == "build" else {}
+    assert finish(start(PROGRAMS / "untimely_fork.py", moment, **settings)) == "ok"
+
+
+def test_two_threads_with_numbas_jit_disabled():
+    program = "import crowd, hashlib; print(hashlib.sha256(crowd.work()).hexdigest())"
+    settings = {"NUMBA_NUM_THREADS": 2, "OMP_NUM_THREADS": 2, "PYTHONPATH": f"{ROOT}{os.pathsep}{PROGRAMS}"}
+    plain, disabled = (finish(start("-c", program, NUMBA_DISABLE_JIT=flag, **settings)) for flag in (0, 1))
+    assert plain == disabled
+
+
+def test_importing_and_calling_without_what_windows_lacks():
+    program = """
+import ctypes, mmap, os, numba
+del os.register_at_fork, os.sched_getaffinity, os.RTLD_NOLOAD, mmap.MADV_HUGEPAGE
+start = ctypes.CDLL.__init__
+ctypes.CDLL.__init__ = lambda self, name, *rest, **more: start(self, os.fspath(name), *rest, **more)
+"""
+    assert finish(start("-c", program + ONE_CALL, "auto")) == ""
+
+
+def damage(files):
+    """Each in one of three ways. The last leaves a file that still parses."""
+    for index, file in enumerate(sorted(files)):
+        content = file.read_bytes()
+        half = len(content) // 2
+        file.write_bytes(
+            [content[:half], b"", content[:half] + b"\xcc" * 99 + content[half + 99 :]][index % 3]
+        )
+
+
+def test_a_damaged_cpu_cache_is_rebuilt_once(tmp_path):
     # The generic processor has no half conversion and no wide vectors, like the least of Arm and x86.
     settings = {"NUMBA_CACHE_DIR": tmp_path, "NUMBA_DEBUG_CACHE": 1, "NUMBA_CPU_NAME": "generic"}
-    first, second = (finish(start("-c", ONE_CALL, "auto", **settings)) for _ in range(2))
-    assert second.count("data loaded") == first.count("data saved") > 0 and "data saved" not in second
-    for file in tmp_path.rglob("*.nbc"):
-        file.write_bytes(file.read_bytes()[:100])
-    assert "data loaded" not in finish(start("-c", ONE_CALL, "auto", **settings))
+
+    def saved_and_loaded():
+        log = finish(start("-c", ONE_CALL, "auto", **settings))
+        return log.count("data saved"), log.count("data loaded")
+
+    kernels, _ = saved_and_loaded()
+    assert kernels > 1
+    for pattern in ("*.nbc", "*.nbi"):
+        damage(tmp_path.rglob(pattern))
+        assert [saved_and_loaded(), saved_and_loaded()] == [(kernels, 0), (0, kernels)]
+
+
+def test_a_damaged_emulator_cache_is_rebuilt_once(tmp_path):
+    finish(start("-c", ONE_CALL, "emulator", XDG_CACHE_HOME=tmp_path))
+    damage(tmp_path.rglob("*.so"))
+    finish(start("-c", ONE_CALL, "emulator", XDG_CACHE_HOME=tmp_path))
+    finish(start("-c", ONE_CALL, "emulator", XDG_CACHE_HOME=tmp_path, PATH=""))  # no g++, so no build
+
+
+def test_an_edit_anywhere_replaces_the_cached_kernels(tmp_path):
+    shutil.copytree(ROOT / "rtkernels", tmp_path / "rtkernels", ignore=shutil.ignore_patterns("__pycache__"))
+    (script := tmp_path / "call.py").write_text(ONE_CALL)  # beside the copy, which it therefore imports
+
+    def cached():
+        finish(start(script, "auto", NUMBA_CACHE_DIR=tmp_path / "cache"))
+        return set(tmp_path.rglob("*.nb[ic]"))
+
+    before = cached()
+    with (tmp_path / "rtkernels" / "__main__.py").open("a") as file:
+        file.write("# edited\n")
+    after = cached()
+    assert len(after) == len(before) > 0 and not after & before
 
 
 @pytest.mark.parametrize("name", ["auto", "emulator"])

@@ -8,103 +8,69 @@ next it meets the same memory in its own cache. When that is done it helps with 
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import inspect
 import struct
 import types
 import typing
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from rtkernels.runtime import forks
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu import simd, threads
+from rtkernels.runtime.cpu.caching import compile_cached, digest
 from rtkernels.runtime.cpu.memory import Pointer
 from rtkernels.runtime.host import Host
 
 Address = Array | int
 Body = Callable[[Any, Any, Any], None]
 
+_SIGNATURE = numba.void(numba.int64, numba.int64)
 _HEADER = 2  # words before the arguments: the numbers of tasks and of workers
 _COUNTER_WORDS = 16  # after them, each range counts its claimed tasks in cache lines of its own
 
-# Placeholders: each kernel gets a copy of `_work` with its own globals, since Numba's cache
-# never hits for a closure over compiled functions.
-_body: Any = None
-_read_arguments: Any = None
-_first_counter = 0
-
-
-@intrinsic
-def _claim_task(_: Any, block: Any, first_counter: Any, turn: Any) -> Any:
-    """The next task of range `turn`, counted round, or -1."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        with simd.tracing(builder):
-            address, first, turn = map(simd.Value, values)
-            words, word = Pointer(address, "int64"), simd.TYPES["int64"]
-            tasks, workers = words[0], words[1]
-            own = turn % workers
-            counter = builder.inttoptr((words + first + own * _COUNTER_WORDS).address.ir, word.as_pointer())
-            task = tasks * own // workers + simd.Value(
-                builder.atomic_rmw("add", counter, word(1), "monotonic")
-            )
-            return simd.select(task < tasks * (own + 1) // workers, task, -1).ir
-
-    return numba.int64(numba.int64, numba.int64, numba.int64), emit
-
-
-@intrinsic
-def _count_workers(_: Any, block: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        with simd.tracing(builder):
-            return Pointer(simd.Value(values[0]), "int64")[1].ir
-
-    return numba.int64(numba.int64), emit
+# A placeholder: each kernel gets a copy of `_work` with its own globals, since Numba's cache
+# never hits for a closure over an intrinsic.
+_traced: Any = None
 
 
 def _work(block: int, worker: int) -> None:
-    arguments, turn, end = _read_arguments(block), worker, worker + _count_workers(block)
-    while turn < end:
-        task = _claim_task(block, _first_counter, turn)
-        if task < 0:
-            turn += 1
-        else:
-            _body(task, worker, arguments)
+    _traced(block, worker)
 
 
-def _reader(arguments: Any, dtypes: list[str]) -> Any:
-    kind = numba.types.BaseTuple.from_types([getattr(numba, dtype) for dtype in dtypes], arguments)
+def _claimed_tasks(words: Pointer, counters: Pointer, worker: simd.Value) -> Iterator[simd.Value]:
+    """A run-time loop over the tasks that this worker wins: in its own range, then in the others."""
+    builder, word = simd.builder, simd.TYPES["int64"]
+    tasks, workers = words[0], words[1]
+    for turn in simd.loop(worker, worker + workers):
+        owner = turn % workers
+        first, end = tasks * owner // workers, tasks * (owner + 1) // workers
+        counter = builder.inttoptr((counters + owner * _COUNTER_WORDS).address.ir, word.as_pointer())
+        claim = builder.append_basic_block("claim")
+        builder.branch(claim)
+        builder.position_at_end(claim)
+        task = first + simd.Value(builder.atomic_rmw("add", counter, word(1), "monotonic"))
+        with simd.when(task < end):
+            yield task
+            builder.branch(claim)
 
+
+def _trace(body: Body, arguments: Any, dtypes: list[str], first_counter: int) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         with simd.tracing(builder):
-            fields = [Pointer(simd.Value(values[0]), dtype)[_HEADER + i].ir for i, dtype in enumerate(dtypes)]
-        return context.make_tuple(builder, kind, fields)
-
-    return intrinsic(lambda _, block: (kind(numba.int64), emit))
-
-
-def _traced(body: Body, arguments: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        with simd.tracing(builder):
-            fields = [simd.Value(field) for field in cgutils.unpack_tuple(builder, values[2])]
-            body(simd.Value(values[0]), simd.Value(values[1]), arguments(*fields))
+            block, worker = map(simd.Value, values)
+            fields = arguments(*[Pointer(block, dtype)[_HEADER + i] for i, dtype in enumerate(dtypes)])
+            words = Pointer(block, "int64")
+            for task in _claimed_tasks(words, words + first_counter, worker):
+                body(task, worker, fields)
         return context.get_dummy_value()
 
-    return intrinsic(lambda _, task, worker, fields: (numba.void(task, worker, fields), emit))
-
-
-@cache
-def _source_digest(folder: Path) -> str:
-    """Numba only watches the entry's own file, so the key covers all that a kernel may be made of."""
-    here = Path(__file__).parent
-    files = [*here.glob("*.py"), *folder.glob("*.py"), *folder.parent.glob("sampling/*.py")]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
+    return intrinsic(lambda _, block, worker: (_SIGNATURE, emit))
 
 
 @cache
@@ -113,21 +79,15 @@ def _words(count: int) -> Any:
 
 
 class CpuKernel:
-    def __init__(self, body: Any, arguments: Any, name: str) -> None:
+    def __init__(self, body: Body, arguments: Any, name: str) -> None:
         dtypes = [
             "float64" if hint is float else "int64" for hint in typing.get_type_hints(arguments).values()
         ]
         layout = struct.Struct("qq" + "".join("d" if dtype == "float64" else "q" for dtype in dtypes))
         self._pack_into, self._first_counter = layout.pack_into, _HEADER + len(dtypes) + _COUNTER_WORDS
-        if not isinstance(body, numba.core.dispatcher.Dispatcher):
-            body = _traced(body, arguments)
-        scope = {**globals(), "_body": body, "_read_arguments": _reader(arguments, dtypes)}
-        scope["_first_counter"] = self._first_counter
+        scope = {**globals(), "_traced": _trace(body, arguments, dtypes, self._first_counter)}
         entry = types.FunctionType(_work.__code__, scope, name)
-        # A name of its own gives it cache files of its own; processes race on a shared index.
-        entry.__qualname__ = name
-        signature = numba.void(numba.int64, numba.int64)
-        self._compiled = threads.cached_if_possible(lambda cache: numba.cfunc(signature, cache=cache)(entry))
+        self._compiled = compile_cached(entry, name, partial(numba.cfunc, _SIGNATURE))
         self._call = self._compiled.ctypes
 
     def run(self, host: Host, tasks: int, workers: int, arguments: tuple[Any, ...]) -> None:
@@ -147,20 +107,17 @@ class CpuKernel:
 def cpu_kernel(arguments: Any) -> Callable[[Callable[..., Any]], Callable[..., CpuKernel]]:
     """Decorates a function that makes a body for some specialisation, giving a cached getter.
 
-    A plain function is traced (see `simd`); a `numba.njit` one is called as it is, and should be
-    `forceinline`, like its helpers. The specialisation's `repr` must identify it across processes.
+    The body is traced (see `simd`). The specialisation's `repr` must identify it across processes.
     """
 
     def decorate(make_body: Callable[..., Any]) -> Callable[..., CpuKernel]:
         @cache
         def getter(*specialisation: Any) -> CpuKernel:
-            key = (
-                repr(specialisation)
-                + make_body.__module__
-                + _source_digest(Path(inspect.getfile(make_body)).parent)
-            )
-            name = f"{make_body.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
-            return CpuKernel(make_body(*specialisation), arguments, name)
+            file = Path(inspect.getfile(make_body))  # which may lie outside the package
+            source = file.read_bytes() if file.is_file() else b""
+            key = digest(repr((make_body.__module__, specialisation)).encode(), source)
+            with forks.postponed:
+                return CpuKernel(make_body(*specialisation), arguments, f"{make_body.__name__}_{key}")
 
         return getter
 

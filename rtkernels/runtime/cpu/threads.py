@@ -7,14 +7,16 @@ import ctypes
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba.extending import intrinsic
+
+from rtkernels.runtime import forks
+from rtkernels.runtime.cpu.caching import compile_cached
 
 _PF_FORKNOEXEC = 0x40
 # Waking a worker costs about as much as this many multiply-adds.
@@ -49,13 +51,6 @@ def tile_for(items: int, groups: int, workers: int) -> int:
     return -(-items // tiles)
 
 
-def cached_if_possible(compile_function: Callable[[bool], Any]) -> Any:
-    try:
-        return compile_function(True)
-    except Exception:  # An unwritable, full or damaged cache. A real error comes again below.
-        return compile_function(False)
-
-
 @intrinsic
 def _call(_: Any, function: Any, block: Any, worker: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -78,8 +73,7 @@ def _share_loaded_openmp() -> None:
             ctypes.CDLL(name, os.RTLD_GLOBAL | os.RTLD_NOLOAD)
 
 
-@cache
-def _parallel_loop() -> Any:
+def _start_pool() -> None:
     _share_loaded_openmp()
     start_method = multiprocessing.get_start_method(allow_none=True)
     # Starting the pool sets the calling thread's OpenMP thread count, which torch shares.
@@ -88,15 +82,22 @@ def _parallel_loop() -> Any:
     starter.join()
     if start_method is None:  # it also fixes the start method
         multiprocessing.set_start_method(None, force=True)
-    signature = numba.void(numba.int64, numba.int64, numba.int64)
-    return cached_if_possible(
-        lambda cache: numba.njit(signature, parallel=True, nogil=True, cache=cache)(_run_workers)
-    )
+
+
+@cache
+def _parallel_loop() -> Any:
+    with forks.postponed:
+        _start_pool()
+        signature = numba.void(numba.int64, numba.int64, numba.int64)
+        return compile_cached(
+            _run_workers, "workers", partial(numba.njit, signature, parallel=True, nogil=True)
+        )
 
 
 def spread(function: int, block: int, workers: int) -> bool:
     """Calls `function(block, worker)` on each worker. False if the pool cannot be had."""
-    if not _pool.acquire(blocking=False):
+    # NUMBA_DISABLE_JIT spares C callbacks, as the kernels are, but not the parallel loop.
+    if numba.config.DISABLE_JIT or not _pool.acquire(blocking=False):
         return False
     try:
         parallel_loop = _parallel_loop()

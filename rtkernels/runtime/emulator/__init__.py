@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rtkernels.runtime import forks
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.emulator import build
 from rtkernels.runtime.launch import Kernel
@@ -37,7 +38,6 @@ class _Buffer(ctypes.Structure):
 
 _settings = Settings()
 _dry = threading.local()
-_one_launch = threading.Lock()  # the scheduler and shared memory are globals
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def _emulate(
     sizes = [library.parameter_size(index) for index in range(len(kernel.parameters) + 1)]
     if sizes != [*kernel.staging.sizes, 0]:
         raise TypeError(f"{kernel.entry}: the compiled parameters differ from the signature as it was read")
-    with _one_launch:
+    with forks.postponed:  # also keeps launches apart: the scheduler and shared memory are globals
         fault = build.scheduler().emulate(
             library.run_thread,
             ctypes.c_void_p(kernel.staging.table),

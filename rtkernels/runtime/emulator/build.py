@@ -14,6 +14,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from rtkernels.runtime import forks, seals
 from rtkernels.runtime.launch import CompileError, Kernel
 
 _HERE = Path(__file__).parent
@@ -58,19 +59,24 @@ def _own_sources() -> str:
     return "".join(path.read_text() for path in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")]))
 
 
+def _run(command: list[str], text: str = "") -> subprocess.CompletedProcess[str]:
+    with forks.postponed:  # a child would hold the pipes open, and so stall this thread
+        return subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
+
+
 def _build(text: str, flags: list[str]) -> Path:
     key = hashlib.sha256(repr((text, flags, _own_sources(), platform.machine())).encode()).hexdigest()
     library = _folder() / f"{key[:32]}.so"
-    if library.exists():
+    if seals.is_intact(library):
         return library
     if not shutil.which("g++"):
         raise RuntimeError("the emulator needs g++ on PATH (Debian and Ubuntu: apt-get install g++)")
     with tempfile.TemporaryDirectory(dir=_folder()) as scratch:
         built = Path(scratch) / "library.so"
-        command = ["g++", *_FLAGS, "-o", str(built), "-x", "c++", "-", "-x", "none", *flags]
-        result = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
+        result = _run(["g++", *_FLAGS, "-o", str(built), "-x", "c++", "-", "-x", "none", *flags], text)
         if result.returncode:
             raise CompileError(result.stderr)
+        seals.seal(built)
         built.replace(library)  # atomic, for processes that share a cold cache
     return library
 
@@ -92,15 +98,8 @@ def kernel_library(kernel: Kernel, architecture: int) -> ctypes.CDLL:
     body = _HALF_HEADERS.sub("", kernel.text)
     body = _DYNAMIC_SHARED.sub(r"auto* const \2 = (\1*)emulator_dynamic_shared", body)
     text = f'#include "device.h"\n{body}\n#line 1 "emulator"\nEXPORT_KERNEL({kernel.entry})\n'
-    flags = [
-        *_KERNEL_FLAGS,
-        f"-D__CUDA_ARCH__={architecture * 10}",
-        str(_scheduler_path()),
-        "-lm",
-        "-lc",
-        "-lgcc",
-    ]
-    path = _build(text, flags)
+    libraries = [str(_scheduler_path()), "-lm", "-lc", "-lgcc"]
+    path = _build(text, [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={architecture * 10}", *libraries])
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
@@ -111,11 +110,6 @@ def source_lines(library: ctypes.CDLL, offset: int) -> str:
     """Where in the CUDA source a fault happened, innermost call first, if binutils can tell."""
     if not offset or not shutil.which("addr2line"):
         return ""
-    command = ["addr2line", "-i", "-s", "-e", library._name, hex(offset)]
-    output = subprocess.run(command, capture_output=True, text=True).stdout
-    places = [
-        p
-        for p in re.findall(r"^(.+?:\d+)", output, re.MULTILINE)
-        if not p.startswith(("device.h", "emulator", "?"))
-    ]
+    output = _run(["addr2line", "-i", "-s", "-e", library._name, hex(offset)]).stdout
+    places = re.findall(r"^(?!device\.h|emulator|\?)(.+?:\d+)", output, re.MULTILINE)
     return f" at {', from '.join(places)}" if places else ""
