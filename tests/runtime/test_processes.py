@@ -126,6 +126,6 @@ def test_an_edit_anywhere_replaces_the_cached_kernels(tmp_path):
 def test_no_writable_cache(tmp_path, name):
     (blocked := tmp_path / "a file").touch()  # nothing can be made beneath it, even by root
     settings = dict.fromkeys(("NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"), blocked / "cache")
-    program = "import numba.core.caching as c; c.CacheImpl._locator_classes.remove(c.InTreeCacheLocator)"
+    program = "import numba.core.caching as c; del c.CacheImpl._locator_classes[1]"  # __pycache__
     program += ONE_CALL
     assert finish(start("-c", program, name, NUMBA_DEBUG_CACHE=1, **settings)) == ""
