@@ -14,24 +14,20 @@ from rtkernels.torch.bridge import describe
 
 
 def remember(ctx: Any, operator: Operator, route: str, settings: Settings, tensors: Sequence[Tensor]) -> None:
-    names = operator.array_names(settings)
-    needs = {name for name, tensor in zip(names, tensors, strict=True) if tensor.requires_grad}
-    if operator.gradients:
-        needs.intersection_update(operator.with_gradient(settings))
+    names, needs = operator.array_names(settings), operator.with_gradient(settings)
+    tracked = [name for name, tensor in zip(names, tensors, strict=True) if tensor.requires_grad]
+    needs = [name for name in needs if name in tracked]
     unread = operator.unread(needs) if operator.unread else () if operator.gradients else names
-    kept: list[Tensor | None] = []
-    ctx.described = {}
-    for name, tensor in zip(names, tensors, strict=True):
+    kept: list[Tensor | None] = list(tensors)
+    described = {}
+    for place, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
         if name in unread:
-            ctx.described[len(kept)] = describe(tensor)
-            kept.append(None)
+            described[place], kept[place] = describe(tensor), None
         # Autograd can neither keep an inference tensor, nor see NumPy change the sizes that we planned from.
         elif tensor.is_inference() or (name in operator.planned_from and tensor.is_cpu):
-            kept.append(tensor.clone())
-        else:
-            kept.append(tensor)
+            kept[place] = tensor.clone()
     ctx.save_for_backward(*kept)
-    ctx.call = operator, route, settings, needs
+    ctx.call = operator, route, settings, needs, described
 
 
 def _describe(kept: Tensor | Description) -> Description:
@@ -40,7 +36,9 @@ def _describe(kept: Tensor | Description) -> Description:
 
 def gradients(ctx: Any, call_on: Callable[..., Any], grad_outputs: Sequence[Tensor]) -> list[Any]:
     """One for each tensor. `call_on(route, operator, *arguments)` runs the backward operators."""
-    operator, route, settings, needs = ctx.call
-    kept = [ctx.described.get(place, tensor) for place, tensor in enumerate(ctx.saved_tensors)]
+    operator, route, settings, needs, described = ctx.call
+    kept = list(ctx.saved_tensors)
+    for place, description in described.items():
+        kept[place] = description
     backward = Backward(partial(call_on, route), _describe, needs)
     return operator.differentiate(backward, grad_outputs, settings, kept)

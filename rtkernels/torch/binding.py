@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -43,7 +42,7 @@ def call_on(route: str, operator: Operator, *arguments: Any) -> Any:
         operator.infer(*operator.join(settings, [describe(x) for x in tensors]))
         return REFERENCES[operator.name](*operator.join(settings, tensors))
     if private.transforms_active(tensors):
-        results = _transformed(operator, route, settings, tensors)
+        results = _apply_transformed(operator, (route, settings), *tensors)
         return results[0] if operator.single else results
     if is_compiling() and tensors[0].is_cuda:
         # A CUDA graph would freeze what a launch was planned from, so let the kernel read it.
@@ -75,45 +74,18 @@ def dispatch(route: str, operator: Operator, *arguments: Any) -> Any:
     return getattr(torch.ops.rtkernels, operator.name).default(*listed, route)
 
 
-@dataclass(slots=True)
-class _Call:
-    """All but a call's tensors, as one argument that `torch.func` does not look into."""
-
-    operator: Operator
-    route: str
-    settings: Settings
-    layout: Hashable | None  # if the shortcut is taken
-
-
 class Kernel(torch.autograd.Function):
-    """For the shortcut, and for `torch.func`, which cannot use a registered operator's autograd."""
+    """Autograd for the shortcut. `call` is the operator, route and settings."""
 
     @staticmethod
-    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        if call.layout:
-            return tuple(replay.run(call.operator, call.route, call.settings, tensors, call.layout))
-        arguments = call.operator.join(call.settings, tensors)
-        return tuple(call.operator.listed(dispatch(call.route, call.operator, *arguments)))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        call = inputs[0]
-        autograd.remember(ctx, call.operator, call.route, call.settings, inputs[1:])
+    def forward(ctx: Any, call: tuple[Operator, str, Settings], layout: Hashable, *tensors: Tensor) -> Any:
+        results = replay.run(*call, tensors, layout)
+        autograd.remember(ctx, *call, tensors)
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *autograd.gradients(ctx, call_on, grad_outputs)
-
-    @staticmethod
-    def jvp(ctx: Any, *_: Any) -> NoReturn:
-        raise NotImplementedError('forward-mode derivatives need rtkernels.backend("reference")')
-
-    @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], call: _Call, *tensors: Tensor) -> tuple[Any, Any]:
-        again = partial(call_on, call.route)
-        return tuple(
-            batching.mapped(again, call.operator, call.settings, tensors, axes[1:], info.batch_size)
-        ), 0
+        return None, None, *autograd.gradients(ctx, call_on, grad_outputs)
 
 
 _apply = private.bare_apply(Kernel)
@@ -127,14 +99,34 @@ def _run_directly(
         for tensor in tensors:
             if tensor.requires_grad:
                 return _apply(
-                    _Call(operator, route, settings, layout), *_detach_constants(operator, settings, tensors)
+                    (operator, route, settings), layout, *_detach_constants(operator, settings, tensors)
                 )
     return replay.run(operator, route, settings, tensors, layout)
 
 
-@private.hidden_from_dynamo
-def _transformed(operator: Operator, route: str, settings: Settings, tensors: list[Tensor]) -> Any:
-    return Kernel.apply(_Call(operator, route, settings, None), *tensors)
+class TransformedKernel(Kernel):
+    """For `torch.func`, which cannot use a registered operator's autograd. This style is slower."""
+
+    @staticmethod
+    def forward(operator: Operator, call: tuple[str, Settings], *tensors: Tensor) -> Any:  # type: ignore[override]
+        return tuple(operator.listed(dispatch(call[0], operator, *operator.join(call[1], tensors))))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        operator, (route, settings), *tensors = inputs
+        autograd.remember(ctx, operator, route, settings, tensors)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> NoReturn:
+        raise NotImplementedError('forward-mode derivatives need rtkernels.backend("reference")')
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, operator: Operator, call: tuple[str, Settings], *tensors: Tensor) -> Any:
+        again = partial(call_on, call[0])
+        return tuple(batching.mapped(again, operator, call[1], tensors, axes[2:], info.batch_size)), 0
+
+
+_apply_transformed = private.hidden_from_dynamo(lambda *arguments: TransformedKernel.apply(*arguments))
 
 
 def array_or_integers(name: str, pairs: Any) -> tuple[Any, tuple[Any, ...]]:

@@ -146,7 +146,9 @@ def test_per_sample_gradients(device, case):
     model, everything = as_module(calls[0]), calls[0].tensors()
     wanted = tuple(i for i, x in enumerate(everything) if any(x is y for y in of_leaves(calls[0])[1]))
     gradients = torch.func.grad(loss_of(model), wanted)
-    found = torch.vmap(gradients, (None, *[0] * len(batches)))(first[0], *batches)
+    # The last argument is there for an operator that has no other tensor to map.
+    mapped = torch.vmap(lambda *x: gradients(*x[:-1]), (None, *[0] * len(batches), 0))
+    found = mapped(first[0], *batches, first)
     for sample in range(3):
         inputs = [x.cpu() for x in (first[0], *(batch[sample] for batch in batches))]
         with rtkernels.backend("reference"):

@@ -1,0 +1,17 @@
+from functools import cache
+
+from rtkernels.ops.tuning import launch_table
+from rtkernels.runtime.launch import Kernel, blocks_for
+from rtkernels.runtime.source import C_TYPES
+
+
+@cache
+def _kernel(dtype, variant):
+    return Kernel("scale.cu", "scale", {"VALUE_T": C_TYPES[dtype], "REAL_T": "double"}, variant)
+
+
+def forward(host, input, factor, out):
+    threads, count = launch_table(host.variant)["scale_threads"], out.size
+    _kernel(out.dtype, host.variant).launch(
+        host, blocks_for(count, threads), threads, input, factor, out, count
+    )

@@ -1,0 +1,2 @@
+def scale(input, factor):
+    return input * factor
