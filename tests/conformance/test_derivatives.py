@@ -98,6 +98,11 @@ def loss_of(model):
     return lambda *inputs: model(*inputs).square().sum()
 
 
+def by_autograd(model, inputs):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    return torch.autograd.grad(loss_of(model)(*leaves), leaves)
+
+
 def stacked(case, device):
     """Three calls that differ in their values, and their tensors along a new first axis."""
     calls = [replace(case, seed=seed).call().on(device) for seed in range(3)]
@@ -106,11 +111,10 @@ def stacked(case, device):
 
 @differentiable
 def test_func_grad(device, case):
-    def gradients(model, inputs):
-        return torch.func.grad(loss_of(model), tuple(range(len(inputs))))(*inputs)
-
     call = case.call().on(device)
-    assert_close(gradients(*of_leaves(call)), by_the_reference(gradients, call))
+    model, inputs = of_leaves(call)
+    found = torch.func.grad(loss_of(model), tuple(range(len(inputs))))(*inputs)
+    assert_close(found, by_the_reference(by_autograd, call))
 
 
 @differentiable
@@ -149,8 +153,7 @@ def test_per_sample_gradients(device, case):
     # The last argument is there for an operator that has no other tensor to map.
     mapped = torch.vmap(lambda *x: gradients(*x[:-1]), (None, *[0] * len(batches), 0))
     found = mapped(first[0], *batches, first)
-    for sample in range(3):
-        inputs = [x.cpu() for x in (first[0], *(batch[sample] for batch in batches))]
-        with rtkernels.backend("reference"):
-            expected = gradients(*(x.double() if x.is_floating_point() else x for x in inputs))
+    for sample, call in enumerate(calls):
+        given = iter([first[0], *call.tensors()[1:]])
+        expected = by_the_reference(by_autograd, call.map(lambda _, given=given: next(given), ints=True))
         assert_close([x[sample] for x in found], expected)
