@@ -21,14 +21,15 @@ def join_if_exporting() -> None:
         private.teach_onnx_exporter(dynamo.translation_for)
 
 
+def _symbolic(operator: Operator, context: Any, *arguments: Any) -> Any:
+    from rtkernels.torch.export import torchscript
+
+    return torchscript.translate(operator, context, arguments)
+
+
 def register(operator: Operator) -> None:
     """With the `dynamo=False` exporter, if this torch still has one."""
-
-    def symbolic(context: Any, *arguments: Any) -> Any:
-        from rtkernels.torch.export import torchscript
-
-        return torchscript.translate(operator, context, arguments)
-
     name = f"rtkernels::{operator.name}"
     if name in TRANSLATIONS and hasattr(torch.onnx, "register_custom_op_symbolic"):
-        torch.onnx.register_custom_op_symbolic(name, symbolic, 9)
+        # A lambda, since torch 2.4 trips over annotations here.
+        torch.onnx.register_custom_op_symbolic(name, lambda *given: _symbolic(operator, *given), 9)
