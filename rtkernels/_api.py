@@ -33,7 +33,7 @@ def _binding(array: Any) -> Any:
     if _chosen.binding is not None:
         return _chosen.binding
     # While torch.compile traces, a NumPy array has this attribute too.
-    if hasattr(array, "__torch_function__") and not isinstance(array, np.ndarray):
+    if hasattr(type(array), "__torch_function__") and not isinstance(array, np.ndarray):
         import rtkernels.torch.binding as tensors  # torch.compile can follow this, and not importlib
 
         return tensors

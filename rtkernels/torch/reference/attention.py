@@ -76,9 +76,7 @@ def ms_deform_attn_fused(
     real = widest_real(value, reference, offsets, logits)
     reference, offsets = reference.to(real)[:, :, None, :, None], offsets.to(real)
     if reference.shape[-1] == 2:
-        extents = offsets.new_tensor(
-            [(width, height) for height, width in _level_sizes(value, shapes, sizes)]
-        )
+        extents = torch.tensor(_level_sizes(value, shapes, sizes)).flip(1).to(offsets)
         locations = reference + offsets / extents.clamp(min=1)[:, None]
     else:
         locations = reference[..., :2] + offsets / offsets.shape[4] * reference[..., 2:] / 2

@@ -38,10 +38,8 @@ def _overlap(first: Tensor, second: Tensor, mode: str, clockwise: bool) -> Tenso
     turn = 1 if clockwise else -1
     cos1, sin1, cos2, sin2 = angle1.cos(), turn * angle1.sin(), angle2.cos(), turn * angle2.sin()
     cos, sin = cos2 * cos1 + sin2 * sin1, sin2 * cos1 - cos2 * sin1
-    u, v = (
-        width2 * first.new_tensor([0.5, 0.5, -0.5, -0.5]),
-        height2 * first.new_tensor([-0.5, 0.5, 0.5, -0.5]),
-    )
+    corners = torch.tensor([[0.5, 0.5, -0.5, -0.5], [-0.5, 0.5, 0.5, -0.5]]).to(first)
+    u, v = width2 * corners[0], height2 * corners[1]
     x = (x2 - x1) * cos1 + (y2 - y1) * sin1 + u * cos - v * sin
     y = (y2 - y1) * cos1 - (x2 - x1) * sin1 + u * sin + v * cos
     x, y = _clip(x, y, width1 / 2)

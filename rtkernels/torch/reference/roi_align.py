@@ -70,7 +70,8 @@ def roi_align_rotated(features: Sequence[Tensor], rois: Tensor, *settings: Any) 
     # An empty sum of every input, so that those that no box reads get a zero gradient.
     zero = torch.stack([tensor[:0].sum() for tensor in (*maps, rois.to(real))]).sum()
     pooled = [zero.expand(0, features[0].shape[1], *pooling[:2])]
-    for row, (roi, values) in enumerate(zip(rois.to(real), rois.tolist(), strict=True)):
+    for row, roi in enumerate(rois.to(real)):
+        values = [x.item() for x in roi]  # older torch has no `tolist` under `torch.func`
         if not all(map(math.isfinite, values)) or not -1 < values[0] < images:
             raise bad_roi(row, values, images)
         ratio = math.sqrt(max(values[3] * values[4], 0)) / pooling.finest_scale + 1e-6
