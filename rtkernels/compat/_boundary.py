@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from rtkernels.arrays.untraced import untraced
 
 _LOG = logging.getLogger("rtkernels.compat")
 
@@ -28,13 +28,4 @@ def logged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def extension_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """`logged`, and opaque to torch.compile as a compiled function is."""
-    call_eagerly = logged(name, function)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        # Not as a decorator, which would make every user import the compiler.
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(call_eagerly)(*args, **kwargs)
-        return call_eagerly(*args, **kwargs)
-
-    return call
+    return untraced(logged(name, function))

@@ -13,12 +13,6 @@ from rtkernels.compat._import_hooks import is_stand_in
 from rtkernels.compat._transformers import attend
 
 
-def ms_deform_attn_forward(
-    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, im2col_step: int
-) -> Tensor:
-    return ext.ms_deform_attn_forward(value, shapes, starts, locations, weights, im2col_step=im2col_step)
-
-
 def ms_deform_attn_backward(
     value: Tensor,
     shapes: Tensor,
@@ -35,7 +29,7 @@ def ms_deform_attn_backward(
 
 
 def fill_extension(module: ModuleType) -> None:
-    for function in (ms_deform_attn_forward, ms_deform_attn_backward):
+    for function in (ext.ms_deform_attn_forward, ms_deform_attn_backward):
         name = function.__name__
         setattr(module, name, extension_function(f"{module.__name__}.{name}", function))
 

@@ -16,6 +16,7 @@ _INPUTS = (
     "sampling_locations",
     "attention_weights",
 )
+_GRADIENTS = "grad_value", "grad_sampling_loc", "grad_attn_weight"
 
 
 def _exchange(*inputs: Any, **others: Any) -> Exchange:
@@ -62,11 +63,7 @@ def ms_deform_attn_backward(
 ) -> None:
     """Overwrites the last three arrays with the gradients of `ms_deform_attn_forward`."""
     inputs = value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
-    gradients = {
-        "grad_value": grad_value,
-        "grad_sampling_loc": grad_sampling_loc,
-        "grad_attn_weight": grad_attn_weight,
-    }
+    gradients = dict(zip(_GRADIENTS, (grad_value, grad_sampling_loc, grad_attn_weight), strict=True))
     with _exchange(*inputs, grad_output=grad_output, **gradients) as arrays:
         shapes = [arrays[name].shape for name in ("value", "sampling_locations", "attention_weights")]
         out = [*map(arrays.destination, gradients, shapes)]

@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 
 from rtkernels.onnx._form import STANDARD_FORMS as _STANDARD_FORMS
-from rtkernels.onnx._form import check_form as _check_form
 from rtkernels.onnx._form import export_as
+from rtkernels.ops.checks import expect_choice as _expect_choice
 
 __all__ = ["convert", "export_as", "get_onnxruntime_op_path"]
 
@@ -48,7 +48,7 @@ def convert(
     Raises:
         ValueError: The model is damaged, or has a custom node with no standard form.
     """
-    _check_form(form, _STANDARD_FORMS)
+    _expect_choice("form", form, _STANDARD_FORMS)
     try:
         from rtkernels.onnx._convert import convert_file
     except ModuleNotFoundError as error:

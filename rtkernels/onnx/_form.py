@@ -4,15 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from rtkernels.ops.checks import expect_choice
+
 STANDARD_FORMS = ("standard", "no-loop")
 CUSTOM_FORMS = ("mmcv", "mmdeploy")  # each is also the name of its domain
 
 current_form: ContextVar[str] = ContextVar("rtkernels_onnx_form", default="standard")
-
-
-def check_form(form: str, allowed: tuple[str, ...]) -> None:
-    if form not in allowed:
-        raise ValueError(f"form must be one of {', '.join(map(repr, allowed))}, got {form!r}")
 
 
 @contextmanager
@@ -23,7 +20,7 @@ def export_as(form: str) -> Iterator[None]:
         form: `"standard"` (the default: standard ONNX, with Loop to bound memory), `"no-loop"` (standard
             ONNX without control flow), or `"mmcv"` or `"mmdeploy"` (those projects' custom nodes).
     """
-    check_form(form, STANDARD_FORMS + CUSTOM_FORMS)
+    expect_choice("form", form, STANDARD_FORMS + CUSTOM_FORMS)
     token = current_form.set(form)
     try:
         yield

@@ -18,8 +18,12 @@ from rtkernels.torch import autograd, batching, checkpointing, private, replay, 
 from rtkernels.torch.bridge import describe, has_kernels
 from rtkernels.torch.reference import REFERENCES
 
+CAN_COMPILE = torch.__version__ >= "2.10.dev0"
+
 
 def call(operator: Operator, *arguments: Any) -> Any:
+    if not CAN_COMPILE and is_compiling():  # straight to the error, before this dynamo trips on its own
+        return dispatch(DEFAULT, operator, *arguments)
     route = current.route
     if route != DEFAULT and not is_compiling():
         route = checkpointing.settle_route()

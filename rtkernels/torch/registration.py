@@ -12,12 +12,11 @@ from torch import Tensor
 from rtkernels.ops.declaration import Operator, Settings
 from rtkernels.runtime import route as routes
 from rtkernels.torch import autograd, batching, checkpointing, export, private, replay
-from rtkernels.torch.binding import call_on, dispatch
+from rtkernels.torch.binding import CAN_COMPILE, call_on, dispatch
 from rtkernels.torch.bridge import describe, new_like
 
 _library = torch.library.Library("rtkernels", "FRAGMENT")
 _TAGS = [getattr(torch.Tag, x) for x in ("needs_exact_strides", "pt2_compliant_tag") if hasattr(torch.Tag, x)]
-_CAN_COMPILE = torch.__version__ >= "2.10.dev0"
 
 
 def _block_ended() -> None:
@@ -47,7 +46,7 @@ def register(operator: Operator) -> None:
 
     def fake(*arguments: Any) -> Any:
         _, settings, tensors = split(arguments)
-        if not _CAN_COMPILE and tensors[0].device.type != "meta":
+        if not CAN_COMPILE and tensors[0].device.type != "meta":
             raise RuntimeError(f"compiling or exporting {name} needs torch 2.10; this is {torch.__version__}")
         export.join_if_exporting()
         expected = operator.infer(*operator.join(settings, [*map(describe, tensors)]))

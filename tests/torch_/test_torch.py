@@ -187,7 +187,7 @@ def test_cpu_level_sizes_are_not_frozen_in_a_cuda_graph():
 
 
 def test_compiling_with_an_old_torch_says_what_it_needs(monkeypatch):
-    monkeypatch.setattr("rtkernels.torch.registration._CAN_COMPILE", False)
+    monkeypatch.setattr("rtkernels.torch.registration.CAN_COMPILE", False)
     with pytest.raises(RuntimeError, match=r"needs torch 2\.10"):
         torch.compile(lambda *x: pool(*x, (5, 1)), fullgraph=True, backend="eager")(*roi_inputs())
     assert pool(*[x.to("meta") for x in roi_inputs()]).shape == (6, 8, 3, 2)

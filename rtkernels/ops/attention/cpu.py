@@ -86,16 +86,8 @@ class _Work:
         call = self.call
         levels = _level_table(self.sizes, call.form.points, group)
         order = _encoder_order(self.sizes) if self.queries == self.pixels else 0
-        return (
-            call.locations,
-            call.weights,
-            call.reference or 0,
-            levels,
-            order,
-            self.queries,
-            self.heads,
-            self.rows,
-        )
+        samples = call.locations, call.weights, call.reference or 0
+        return *samples, levels, order, self.queries, self.heads, self.rows
 
     def read_values(
         self, get_kernel: Callable[..., CpuKernel], gradients: tuple[Address, Address, Address] = (0, 0, 0)

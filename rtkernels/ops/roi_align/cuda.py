@@ -89,18 +89,8 @@ def _launch(
     boxes = rois.shape[0]
     grid = boxes, min(chosen.spans, blocks_for(chosen.least_blocks, boxes), 65535) if splits else 1
     sides = tuple([shape[2] for shape in shapes]), tuple([shape[3] for shape in shapes])
-    chosen.kernel.launch(
-        host,
-        grid,
-        chosen.threads,
-        rois,
-        *sides,
-        pooling.scales,
-        shapes[0][0],
-        *pooling[:2],
-        *pooling[3:],
-        *arrays,
-    )
+    settings = pooling.scales, shapes[0][0], *pooling[:2], *pooling[3:]
+    chosen.kernel.launch(host, grid, chosen.threads, rois, *sides, *settings, *arrays)
 
 
 def _read(
@@ -147,16 +137,8 @@ def backward(
     channels_last: bool,
 ) -> list[Array]:
     def launch(sink: str, *targets: Any) -> None:
-        chosen = plan(
-            "roi_backward",
-            form,
-            len(shapes),
-            sampling.alignment(grad_output),
-            False,
-            planar,
-            host.variant,
-            sink,
-        )
+        alignment = sampling.alignment(grad_output)
+        chosen = plan("roi_backward", form, len(shapes), alignment, False, planar, host.variant, sink)
         _launch(host, chosen, True, rois, pooling, shapes, grad_output, *targets)
 
     most_terms = rois.shape[0] * pooling.height * pooling.width * form.filter.taps**2

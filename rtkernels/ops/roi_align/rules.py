@@ -75,27 +75,26 @@ def _is_pair(size: Any) -> bool:
     return not isinstance(size, int) and (isinstance(size, (tuple, list)) or hasattr(size, "__iter__"))
 
 
-def check_pooling(pooling: Pooling, rois: Described, shapes: Sequence[Sequence[Any]], device: str) -> None:
-    """`shapes` are those of the levels."""
+def _check_pooling(pooling: Pooling, rois: Described, features: Sequence[Described]) -> None:
     if len(rois.shape) != 2 or rois.shape[1] != 6:
         raise wrong_shape("rois", rois, "[K, 6]: batch index, cx, cy, w, h, radians")
-    expect_floats("rois", rois, device)
+    expect_floats("rois", rois, features[0].device)
     expect_at_most("the number of rois", rois.shape[0], MAX_BOXES)
     if pooling.height < 1 or pooling.width < 1:
         raise ValueError(f"output_size is {(pooling.height, pooling.width)}; expected positive sizes")
     expect_at_most("a side of output_size", max(pooling.height, pooling.width), MAX_OUTPUT_SIDE)
     expect_at_most("sampling_ratio", pooling.sampling_ratio, MAX_SAMPLING_RATIO)
-    if len(pooling.scales) != len(shapes):
+    if len(pooling.scales) != len(features):
         raise ValueError(
-            f"spatial_scales has {len(pooling.scales)} entries; expected {len(shapes)}, one per level"
+            f"spatial_scales has {len(pooling.scales)} entries; expected {len(features)}, one per level"
         )
     for scale in pooling.scales:
         if not -math.inf < scale < math.inf:
             raise ValueError(f"spatial_scale is {scale}; expected a finite number")
     if not 0 < pooling.finest_scale < math.inf:
         raise ValueError(f"finest_scale is {pooling.finest_scale}; expected a positive number")
-    expect_at_most("the number of levels in features", len(shapes), checks.MAX_LEVELS)
-    for _, channels, height, width in shapes:
+    expect_at_most("the number of levels in features", len(features), checks.MAX_LEVELS)
+    for _, channels, height, width in (feature.shape for feature in features):
         expect_at_most("a feature map's number of channels", channels, checks.MAX_CHANNELS)
         expect_at_most("a feature map's height", height, checks.MAX_SIDE)
         expect_at_most("a feature map's width", width, checks.MAX_SIDE)
@@ -117,7 +116,7 @@ def check(features: Sequence[Described], rois: Described, pooling: Pooling) -> D
             )
         if feature.dtype != first.dtype:
             raise TypeError(f"{name} has dtype {feature.dtype}; expected {first.dtype}, as features[0] has")
-    check_pooling(pooling, rois, [feature.shape for feature in features], first.device)
+    _check_pooling(pooling, rois, features)
     shape = rois.shape[0], first.shape[1], pooling.height, pooling.width
     return Description(shape, first.dtype, first.device, strides_for(shape, is_channels_last(first)))
 

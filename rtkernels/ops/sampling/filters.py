@@ -6,9 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-# "skirt" is RoIAlign's rule: clamp within one pixel of the map, zero beyond.
-BORDERS = ("zeros", "clamp", "wrap", "skirt")
-
 
 @dataclass(frozen=True, eq=False)
 class Filter:
@@ -18,6 +15,7 @@ class Filter:
     of the pixel `step` past the one below the sample; `cuda_profile` is the body of filter.cuh's `profile`.
     The latter also identifies the former in the disk cache, so the two must describe one function.
     `reference(maps, x, y)` reads the same way in plain PyTorch.
+    The border "skirt" is RoIAlign's: it clamps within one pixel of the map, and is zero beyond.
     """
 
     taps: int = 2

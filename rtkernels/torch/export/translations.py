@@ -1,6 +1,6 @@
 """What each registered operator becomes in ONNX.
 
-A translation takes the operator's own arguments. Tensors, and sizes that vary, come as graph values.
+One takes the operator's arguments, then the route. Tensors, and sizes that vary, are graph values.
 """
 
 from __future__ import annotations
@@ -23,46 +23,17 @@ def _level_shapes(value: Value, tensor: Value | None, sizes: Sequence[Value | in
     return graph.op("Reshape", flat, graph.value([-1, 2]))
 
 
-def _ms_deform_attn(
-    value: Value,
-    spatial_shapes: Value | None,
-    level_sizes: Sequence[Value | int],
-    locations: Value,
-    weights: Value,
-    points_per_level: Sequence[int],
-    method: str,
-    _route: str,
-) -> Value:
-    shapes = _level_shapes(value, spatial_shapes, level_sizes)
-    return _attention.attention(value, shapes, locations, weights, points_per_level, method)
-
-
-def _ms_deform_attn_fused(
-    value: Value,
-    spatial_shapes: Value | None,
-    level_sizes: Sequence[Value | int],
-    reference_points: Value,
-    offsets: Value,
-    logits: Value,
-    _route: str,
-) -> Value:
-    shapes = _level_shapes(value, spatial_shapes, level_sizes)
-    return _attention.fused_attention(value, shapes, reference_points, offsets, logits)
+def _attention_by(write: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda value, shapes, sizes, *rest: write(value, _level_shapes(value, shapes, sizes), *rest[:-1])
 
 
 def _roi_align_rotated(features: Sequence[Value], rois: Value, *settings: Any) -> Value:
     return _roi_align.roi_align(features, rois, Pooling(*settings[: len(Pooling._fields)]))
 
 
-def _nms_rotated(
-    dets: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool, _route: str
-) -> Value:
-    return _nms.nms(dets, scores, threshold, labels, clockwise)
-
-
 TRANSLATIONS: dict[str, Callable[..., Value]] = {
-    "rtkernels::ms_deform_attn": _ms_deform_attn,
-    "rtkernels::ms_deform_attn_fused": _ms_deform_attn_fused,
-    "rtkernels::nms_rotated": _nms_rotated,
+    "rtkernels::ms_deform_attn": _attention_by(_attention.attention),
+    "rtkernels::ms_deform_attn_fused": _attention_by(_attention.fused_attention),
+    "rtkernels::nms_rotated": lambda *arguments: _nms.nms(*arguments[:-1]),
     "rtkernels::roi_align_rotated": _roi_align_rotated,
 }
