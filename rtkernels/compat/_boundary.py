@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from rtkernels.arrays.untraced import untraced
@@ -29,3 +30,8 @@ def logged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 def extension_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """`logged`, and opaque to torch.compile as a compiled function is."""
     return untraced(logged(name, function))
+
+
+def replacing(**functions: Callable[..., Any]) -> Callable[[ModuleType], None]:
+    """A step that puts these functions, `logged`, in place of a module's own."""
+    return lambda module: vars(module).update({name: logged(name, ours) for name, ours in functions.items()})

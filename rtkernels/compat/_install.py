@@ -31,16 +31,16 @@ _EXTENSIONS = {
     "MultiScaleDeformableAttention": _lazy("_research", "fill_extension"),
     "groundingdino._C": _lazy("_research", "fill_extension"),
 }
-# Modules that skip their extension, or lose accuracy on the way to it.
-_CALLERS = {
-    "mmcv.ops.multi_scale_deform_attn": _lazy("_mmcv", "adjust_attention"),
-    "mmcv.ops.diff_iou_rotated": _lazy("_mmcv", "adjust_differentiable_iou"),
-}
 # Grounded-SAM and others import their checkout of it under a longer name.
 _GROUNDINGDINO_CALLER = "groundingdino.models.GroundingDINO.ms_deform_attn"
 _TRANSFORMERS_MODELING = re.compile(r"transformers\.models\.\w+\.modeling_\w+")
 # mmrotate 1.0.0rc1 imports `collections.Sequence` here, which Python 3.10 removed.
 _NEEDS_COLLECTIONS_SEQUENCE = "mmrotate.models.detectors.refine_single_stage"
+
+
+def _adjust_mmcv(module: ModuleType) -> None:
+    if is_stand_in(sys.modules.get("mmcv._ext")):
+        _lazy("_mmcv", "adjust")(module)
 
 
 def _lend_sequence() -> None:
@@ -95,7 +95,9 @@ class _Finder:
             return _lazy("_research", "adjust_groundingdino")
         if self.transformers and _TRANSFORMERS_MODELING.fullmatch(name):
             return _lazy("_transformers", "patch_modeling_file")
-        return _CALLERS.get(name)
+        if name.startswith("mmcv.ops."):
+            return _adjust_mmcv
+        return None
 
     def _register_detectron2(self, torch: ModuleType) -> None:
         from rtkernels.compat import _detectron2

@@ -1,4 +1,4 @@
-"""`mmcv._ext` for mmcv-lite. The quirks of mmcv that its callers rely on are kept in this file alone."""
+"""`mmcv._ext` for mmcv-lite. The quirks of mmcv that its callers rely on are kept here and in `_mmcv_ops`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import rtkernels
-from rtkernels.compat import _mmcv_borrowed
+from rtkernels.compat import _mmcv_ops
 from rtkernels.compat._boundary import extension_function, logged
 from rtkernels.compat._import_hooks import is_stand_in
 from rtkernels.compat._transformers import attend
@@ -54,7 +53,6 @@ def _nms_rotated(
 _OWN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "box_iou_rotated": _box_iou_rotated,
     "nms_rotated": _nms_rotated,
-    **{function.__name__: function for function in _mmcv_borrowed.FUNCTIONS},
 }
 
 
@@ -64,7 +62,8 @@ def fill_extension(module: ModuleType) -> None:
     def look_up(name: str) -> Callable[..., Any]:
         if name.startswith("__"):
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-        function = extension_function(f"mmcv._ext.{name}", _OWN_FUNCTIONS.get(name) or _load(name))
+        ours = _OWN_FUNCTIONS | _mmcv_ops.functions()
+        function = extension_function(f"mmcv._ext.{name}", ours.get(name) or _load(name))
         setattr(module, name, function)
         return function
 
@@ -87,20 +86,9 @@ def adjust_attention(module: ModuleType) -> None:
         module.MultiScaleDeformableAttnFunction.forward = staticmethod(_attention_function_forward)
 
 
-def _diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
-    """On our IoU, since mmcv's polygon gains vertices that do not exist when two edges lie in line."""
-    dtype = torch.promote_types(torch.result_type(box1, box2), torch.float32)
-    boxes = torch.stack(torch.broadcast_tensors(box1, box2)).to(dtype)
-    # mmcv intersects the rectangles whatever their sizes' signs, and keeps the signs in the union. That is
-    # the only gradient that RTMDet-R's small models get for a box with a negative size.
-    areas = boxes[..., 2] * boxes[..., 3]
-    first, second = torch.cat([boxes[..., :2], boxes[..., 2:4].abs(), boxes[..., 4:]], dim=-1).flatten(1, -2)
-    covered = rtkernels.box_iou_rotated(first, second, mode="iof", aligned=True)
-    intersection = covered.view_as(areas[0]) * areas[0].abs()
-    return intersection / (areas.sum(0) - intersection)
-
-
-def adjust_differentiable_iou(module: ModuleType) -> None:
-    if is_stand_in(module.ext_module):
-        name = "diff_iou_rotated_2d"
-        setattr(module, name, logged(name, _diff_iou_rotated_2d))
+def adjust(module: ModuleType) -> None:
+    """The step after any module of `mmcv.ops` has loaded."""
+    if module.__name__ == "mmcv.ops.multi_scale_deform_attn":
+        adjust_attention(module)
+    for step in _mmcv_ops.adjustments(module.__name__):
+        step(module)
