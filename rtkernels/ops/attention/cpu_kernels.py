@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -137,7 +138,8 @@ def differentiate(form: Form, packed: bool, group: int) -> Body:
         source, image, head, first, end = _tile(task, args, form, packed, group)
         samples = Samples(form, args, group)
         taps, lanes = samples.taps(form.channels, source), samples.lanes
-        at_once, per_row = min(lanes, rows.vector_lanes(form.real)), samples.per_head if group > 1 else None
+        at_once = math.gcd(lanes, rows.vector_lanes(form.real))
+        per_row = samples.per_head if group > 1 else None
         for run in samples.runs(first, end):
             for turn, slot in run():
                 footprint = samples.locate(image, head, turn)

@@ -11,6 +11,7 @@ from rtkernels.runtime.cpu.memory import Pointer, on_stack
 from rtkernels.runtime.cpu.simd import Value, Variable, constant, fma, loop, select, vector_of, when
 
 _MOST_ADDRESSED = 1024  # channels; a worker keeps one row on its stack
+_APART = 4  # vectors
 
 
 class Pixels:
@@ -92,8 +93,9 @@ class Taps:
         self._weights = on_stack(taps * capacity, real)
         self._dots = on_stack(taps * capacity, real)
         # What samples outside the map read, or add to. Zeros in any dtype.
-        self._nowhere = on_stack(9 * rows.vector_lanes(real), real)
-        self._nowhere.clear(9 * rows.vector_lanes(real))
+        longest_run = rows.block_lanes(real) + rows.vector_lanes(real)
+        self._nowhere = on_stack(longest_run, real)
+        self._nowhere.clear(longest_run)
 
     def put(self, first: Any, pixels: list[Value], weights: Iterable[Value] = ()) -> None:
         for tap, vector in enumerate(pixels):
@@ -127,14 +129,17 @@ class Taps:
         for first, run in rows.blocks(self.width, self.real):
             sums = [Variable(constant(0, self.real, lanes)) for _, lanes in run]
             for sample in loop(start, stop):
-                # A sample is summed apart, so that the chains of successive samples overlap.
-                parts = [Variable(constant(-0.0, self.real, lanes)) for _, lanes in run]
-                for slot in self._slots(sample):
-                    weight = self._weights[slot]
-                    for part, values in zip(parts, self._read(source, slot, first, run), strict=True):
-                        part.value = fma(values, weight, part.value)
-                for total, part in zip(sums, parts, strict=True):
-                    total.value += part.value
+                # A sample is summed apart, so that the chains of successive samples overlap. That takes
+                # registers, so only a few vectors at a time.
+                for at in range(0, len(run), _APART):
+                    few = run[at : at + _APART]
+                    parts = [Variable(constant(-0.0, self.real, lanes)) for _, lanes in few]
+                    for slot in self._slots(sample):
+                        weight = self._weights[slot]
+                        for part, values in zip(parts, self._read(source, slot, first, few), strict=True):
+                            part.value = fma(values, weight, part.value)
+                    for total, part in zip(sums[at:], parts, strict=False):
+                        total.value += part.value
             for (offset, lanes), total in zip(run, sums, strict=True):
                 if accumulate:  # only now, so that a long sum is made of short ones and stays accurate
                     total.value += (out + first + offset).load(lanes)

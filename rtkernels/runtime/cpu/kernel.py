@@ -25,6 +25,7 @@ from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu import simd, threads
 from rtkernels.runtime.cpu.caching import compile_cached, digest
 from rtkernels.runtime.cpu.memory import Pointer
+from rtkernels.runtime.cpu.vectors import VECTORS
 from rtkernels.runtime.host import Host
 
 Address = Array | int
@@ -115,7 +116,7 @@ def cpu_kernel(arguments: Any) -> Callable[[Callable[..., Any]], Callable[..., C
         def getter(*specialisation: Any) -> CpuKernel:
             file = Path(inspect.getfile(make_body))  # which may lie outside the package
             source = file.read_bytes() if file.is_file() else b""
-            key = digest(repr((make_body.__module__, specialisation)).encode(), source)
+            key = digest(repr((make_body.__module__, specialisation, VECTORS)).encode(), source)
             with forks.postponed:
                 return CpuKernel(make_body(*specialisation), arguments, f"{make_body.__name__}_{key}")
 

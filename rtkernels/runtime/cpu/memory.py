@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import platform
 from functools import cache
 from typing import Any
 
-import llvmlite.binding
 from llvmlite import ir
-from numba.core import cgutils, config
+from numba.core import cgutils
 
 from rtkernels.runtime.arrays import ITEMSIZE
-from rtkernels.runtime.cpu import simd
+from rtkernels.runtime.cpu import simd, vectors
 from rtkernels.runtime.cpu.simd import Value, select
 
 _HALVES = ("float16", "bfloat16")
@@ -20,12 +18,7 @@ _HALVES = ("float16", "bfloat16")
 @cache
 def _converts_float16() -> bool:
     """Without the instruction, LLVM calls a library function that Numba's processes lack."""
-    if platform.machine() in ("aarch64", "arm64"):
-        return True
-    features = config.CPU_FEATURES
-    if features is None:
-        features = llvmlite.binding.get_host_cpu_features().flatten() if config.ENABLE_AVX else ""
-    return "+f16c" in features
+    return vectors.IS_ARM or vectors.has_feature("f16c")
 
 
 def _half_type(lanes: int | None) -> Any:

@@ -8,15 +8,18 @@ from typing import Any
 from rtkernels.runtime.arrays import ITEMSIZE
 from rtkernels.runtime.cpu.memory import Pointer
 from rtkernels.runtime.cpu.simd import Value, constant, fold, loop, shuffle, vector_of
+from rtkernels.runtime.cpu.vectors import VECTORS
 
 Piece = tuple[int, int]  # first channel within a block, lanes
 
-_VECTOR_BYTES = 32
-_BLOCK_VECTORS = 8  # sums that stay in AVX2's sixteen registers
-
 
 def vector_lanes(real: str) -> int:
-    return _VECTOR_BYTES // ITEMSIZE[real]
+    return VECTORS.size // ITEMSIZE[real]
+
+
+def block_lanes(real: str) -> int:
+    """The channels of a row that stay in registers."""
+    return VECTORS.block * vector_lanes(real)
 
 
 def pieces(width: int, real: str) -> list[Piece]:
@@ -32,7 +35,7 @@ def pieces(width: int, real: str) -> list[Piece]:
 
 def blocks(width: int, real: str) -> Iterator[tuple[Any, list[Piece]]]:
     """Splits a row into runs that fit in registers. Yields each run's first channel and pieces."""
-    block = _BLOCK_VECTORS * vector_lanes(real)
+    block = block_lanes(real)
     # A short remainder joins the last block, and so saves a second walk over the same pixels.
     looped = max(0, width - vector_lanes(real)) // block * block
     if width % block == 0 and looped:
@@ -90,7 +93,7 @@ def transpose(
     real: str,
 ) -> None:
     """destination[column, row] = source[row, column], in square tiles with scalar edges."""
-    side = vector_lanes(real)
+    side = min(vector_lanes(real), 8)
     tiled_rows, tiled_columns = rows // side * side, columns // side * side
     for row in loop(0, tiled_rows, side):
         for column in loop(0, tiled_columns, side):
