@@ -25,6 +25,7 @@ __all__ = [
     "multi_level_roi_align_rotated",
     "nms_rotated",
     "roi_align_rotated",
+    "sample",
 ]
 
 _SUBPACKAGES = ("compat", "ext", "jax", "lab", "onnx")

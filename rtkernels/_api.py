@@ -17,6 +17,8 @@ from rtkernels.ops.attention.rules import METHODS, make_points
 from rtkernels.ops.boxes.rules import MODES, make_threshold
 from rtkernels.ops.checks import expect_choice
 from rtkernels.ops.roi_align.rules import make_pooling
+from rtkernels.ops.sample import GATHER
+from rtkernels.ops.sample import rules as sample_rules
 from rtkernels.runtime import route
 
 Tensor = TypeVar("Tensor")  # a torch tensor, a NumPy array or a CuPy array
@@ -174,6 +176,36 @@ def multi_level_roi_align_rotated(
     pooling = make_pooling(output_size, spatial_scales, sampling_ratio, aligned, clockwise, finest_scale)
     binding = _binding(features[0] if features else rois)
     return binding.call(roi_align.POOL, list(features), rois, *pooling, bool(box_grad))
+
+
+def sample(
+    value: Tensor,
+    points: Tensor,
+    weights: Tensor | None = None,
+    *,
+    origin: Tensor | None = None,
+    batch: Tensor | None = None,
+    method: str = "linear",
+    border: str | Sequence[str] = "zeros",
+) -> Tensor:
+    """A weighted sum of interpolated reads, in one, two or three dimensions.
+
+    Args:
+        value: [B, *space, G, D]: N space axes, and G groups of D channels.
+        points: [B, *out, G, P, N], in pixels, x first. Whole numbers lie on pixel centres, and a point
+            that is not finite reads nothing. G may be 1 for all groups.
+        weights: broadcasts to [B, *out, G, P]. None is the mean over P.
+        origin: broadcasts to `points`, and is added to them in float32 or wider.
+        batch: [K] integers. Row k of `points` and of the result then belongs to image batch[k].
+        method: "linear", "nearest" (floor(x + 0.5)) or "cubic" (Keys, a = -3/4).
+        border: what a pixel outside the map reads: "zeros", "clamp", "wrap" or "reflect" (about the
+            map's outer edge); or one per axis, x first.
+
+    Returns:
+        [B, *out, G, D], in value's dtype.
+    """
+    settings = expect_choice("method", method, sample_rules.METHODS), sample_rules.make_border(border), ()
+    return _binding(value).call(GATHER, value, points, weights, origin, batch, None, *settings)
 
 
 def box_iou_rotated(

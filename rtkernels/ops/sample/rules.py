@@ -1,0 +1,136 @@
+"""`sample`'s arguments: what is valid, and the shapes of its results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from rtkernels.ops import checks
+from rtkernels.ops.checks import Described, Description, expect_at_most, expect_floats, wrong_shape
+from rtkernels.runtime.arrays import compute_dtype
+
+METHODS = ("linear", "nearest", "cubic")
+BORDERS = ("zeros", "clamp", "wrap", "reflect")
+MAX_OUT_AXES = 7
+MAX_POINTS = 2**24  # of one row and group
+
+
+class Where(NamedTuple):
+    """The arguments that all three operators end with: where the samples lie, and how they are read."""
+
+    points: Any
+    weights: Any
+    origin: Any
+    batch: Any
+    parameters: Any  # [G or 1, count], of a `lab.Sampler`'s filter
+    method: str
+    border: str  # one for all axes or one for each, x first, with commas between
+    order: tuple[int, ...]  # of the filter's derivative along each axis, x first; empty for none
+
+    @property
+    def axes(self) -> int:
+        return int(self.points.shape[-1])
+
+    @property
+    def borders(self) -> tuple[str, ...]:
+        named = tuple(self.border.split(","))
+        return named * self.axes if len(named) == 1 else named
+
+    @property
+    def orders(self) -> tuple[int, ...]:
+        return tuple(self.order) or (0,) * self.axes
+
+    def real(self, *others: Described) -> str:
+        arrays = *others, self.points, self.weights, self.origin, self.parameters
+        return compute_dtype(*[x.dtype for x in arrays if x is not None])
+
+
+def make_border(border: Any) -> str:
+    """From what users pass."""
+    if isinstance(border, (tuple, list)) and border:
+        return ",".join([checks.expect_choice("border", side, BORDERS) for side in border])
+    return checks.expect_choice("border", border, BORDERS)
+
+
+def _expect_broadcast(name: str, array: Described | None, axes: str, shape: Any, device: str) -> None:
+    if array is None:
+        return
+    expect_floats(name, array, device)
+    sizes = zip(array.shape[::-1], shape[::-1], strict=False)
+    if len(array.shape) > len(shape) or any(own != 1 and own != size for own, size in sizes):
+        raise wrong_shape(name, array, f"one that broadcasts to {axes} = {list(shape)}")
+
+
+def _check_value(value: Described) -> None:
+    if not 4 <= len(value.shape) <= 6:
+        raise wrong_shape("value", value, "[B, *space, G, D], with one to three space axes")
+    expect_floats("value", value, value.device)
+    for side in value.shape[1:-2]:
+        expect_at_most("a side of value", side, checks.MAX_SIDE)
+    expect_at_most("value's number of pixels", prod(value.shape[1:-2]), checks.MAX_PIXELS)
+    expect_at_most("value's G*D", value.shape[-2] * value.shape[-1], checks.MAX_CHANNELS)
+
+
+def _check_points(value: Described, points: Described, batch: Described | None) -> None:
+    images, *space, groups, _ = value.shape
+    expect_floats("points", points, value.device)
+    if (
+        len(points.shape) < 4
+        or points.shape[-1] != len(space)
+        or (points.shape[-3] != groups and points.shape[-3] != 1)
+        or (batch is None and points.shape[0] != images)
+    ):
+        first = f"B = {images}" if batch is None else "K"
+        raise wrong_shape("points", points, f"[{first}, *out, G = {groups} or 1, P, N = {len(space)}]")
+    expect_at_most("the number of out axes in points", len(points.shape) - 4, MAX_OUT_AXES)
+    expect_at_most("the number of points P", points.shape[-2], MAX_POINTS)
+    if batch is None:
+        return
+    if "int" not in batch.dtype:
+        raise TypeError(f"batch has dtype {batch.dtype}; expected integers")
+    if batch.device != value.device:
+        raise ValueError(f"batch is on {batch.device}; expected it on {value.device}, with the other inputs")
+    if batch.shape != points.shape[:1]:
+        raise wrong_shape(
+            "batch", batch, f"[K], as points of shape {list(points.shape)} are expected to start"
+        )
+
+
+def check(value: Described, where: Where) -> Description:
+    _check_value(value)
+    points, device, groups = where.points, value.device, value.shape[-2]
+    _check_points(value, points, where.batch)
+    rows = tuple(points.shape[:-3])
+    _expect_broadcast("weights", where.weights, "[B, *out, G, P]", (*rows, groups, points.shape[-2]), device)
+    _expect_broadcast("origin", where.origin, "points", points.shape, device)
+    if (table := where.parameters) is not None:
+        _expect_broadcast("parameters", table, "[G, their number]", (groups, *table.shape[-1:]), device)
+    checks.expect_choice("method", where.method, METHODS)
+    if len(where.borders) != where.axes or not all(side in (*BORDERS, "skirt") for side in where.borders):
+        raise ValueError(
+            f"border is {where.borders}; expected one border, or one for each of {where.axes} axes"
+        )
+    if len(where.orders) != where.axes or min(where.orders) < 0:
+        raise ValueError(f"order is {list(where.order)}; expected {where.axes} counts, none negative")
+    return Description((*rows, *value.shape[-2:]), value.dtype, device)
+
+
+def projections(value: Described, where: Where, needs: Sequence[bool]) -> list[Description | None]:
+    """By the points, the weights and the parameters, before any sum over rows that they are broadcast to."""
+    *rows, point_groups, points, _ = where.points.shape
+    groups, weights, table = value.shape[-2], where.weights, where.parameters
+    shared = point_groups == 1 and (weights is None or len(weights.shape) < 2 or weights.shape[-2] == 1)
+    shapes = (
+        tuple(where.points.shape),
+        (*rows, 1 if shared else groups, points),
+        (*rows, groups, 0 if table is None else table.shape[-1]),
+    )
+    real = where.real(value)
+    return [
+        Description(x, real, value.device) if need else None for x, need in zip(shapes, needs, strict=True)
+    ]
+
+
+def bad_image(row: int, index: int, images: int) -> ValueError:
+    return ValueError(f"batch[{row}] is {index}; expected 0 <= index < {images}")

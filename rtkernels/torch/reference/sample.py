@@ -1,0 +1,76 @@
+"""A weighted sum of interpolated reads, in one to three dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rtkernels.ops.sample.rules import Where, bad_image
+from rtkernels.torch.reference.pixels import widest_real
+
+
+def _keys(fraction: Tensor) -> list[Tensor]:
+    """Keys' cubic convolution, with a = -3/4."""
+    near = [(1.25 * d - 2.25) * d * d + 1 for d in (fraction, 1 - fraction)]
+    far = [-0.75 * (((d - 5) * d + 8) * d - 4) for d in (1 + fraction, 2 - fraction)]
+    return [far[0], *near, far[1]]
+
+
+_WEIGHTS = {"linear": lambda t: [1 - t, t], "nearest": lambda t: [1 + 0 * t], "cubic": _keys}
+
+
+def axis_taps(
+    position: Tensor, size: int, border: str, weigh: Any
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each pixel along one axis: its index, whether it counts, and its weight from `weigh(fraction)`."""
+    finite, size = position.isfinite() & (size > 0), max(size, 1)
+    position = torch.where(finite, position, 0)
+    below = position.detach().floor()
+    weights, period = weigh(position - below), 2 * size
+    below = below.remainder(period) if border in ("wrap", "reflect") else below.clamp(-99, size + 99)
+    for step, weight in enumerate(weights, -((len(weights) - 1) // 2)):
+        index = below.long() + step
+        inside = finite & (index >= 0) & (index < size) if border == "zeros" else finite
+        if border == "wrap":
+            index = index % size
+        elif border == "reflect":
+            index = torch.minimum(index % period, period - 1 - index % period)
+        yield index.clamp(0, size - 1), inside, weight
+
+
+def _images(batch: Tensor | None, value: Tensor) -> Tensor:
+    if batch is None:
+        return torch.arange(value.shape[0], device=value.device)
+    batch = batch.long()
+    for row in ((batch < 0) | (batch >= value.shape[0])).nonzero()[:1]:
+        raise bad_image(int(row), int(batch[row]), value.shape[0])
+    return batch
+
+
+def sample(value: Tensor, *arguments: Any) -> Tensor:
+    where = Where(*arguments)
+    real = widest_real(value, *[x for x in (*where[:3], where.parameters) if x is not None])
+    points = where.points.to(real) if where.origin is None else where.points.to(real) + where.origin.to(real)
+    if where.method == "nearest":  # the second term is zero, and gives the points their zero gradient
+        points = (points.detach() + 0.5).floor() + 0 * points
+    sides, borders, weigh = value.shape[1:-2][::-1], where.borders, _WEIGHTS[where.method]
+    axes = [[*axis_taps(x, *both, weigh)] for x, *both in zip(points.unbind(-1), sides, borders, strict=True)]
+
+    # Outside reads an appended zero: multiplying by a mask would let a NaN through.
+    pixels = value.to(real).flatten(1, -3)
+    pixels = torch.cat([pixels, pixels.new_zeros(value.shape[0], 1, *value.shape[-2:])], 1)
+    image = _images(where.batch, value).view(points.shape[0], *[1] * (points.dim() - 2))
+    group = torch.arange(value.shape[-2], device=value.device)[:, None]
+    samples: Any = 0
+    for taps in product(*axes):
+        indices, insides, factors = zip(*taps, strict=True)
+        pixel: Any = sum(index * prod(sides[:axis]) for axis, index in enumerate(indices))
+        pixel = torch.where(torch.stack(insides).all(0), pixel, prod(sides))
+        samples = samples + pixels[image, pixel, group] * prod(factors)[..., None]
+    weights = 1 / max(points.shape[-2], 1) if where.weights is None else where.weights.to(real)[..., None]
+    return (samples * weights).sum(-2).to(value.dtype).contiguous()
