@@ -64,7 +64,7 @@ class Candidate:
 
     def oracle(self, call: Call) -> Callable[..., Any] | None:
         """What to run under `backend("reference")`. None is the built-in operator."""
-        return self.reference or (self.function(call) if self.scope else None)
+        return self.reference or (self.function(call) if self.scope and self.scope._filter else None)
 
     def suited(self, case: Case, gradients: bool = True) -> Case | None:
         """The case as this candidate and its reference can take it, or None if they cannot."""

@@ -6,6 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -115,6 +116,13 @@ class Launcher:
         self._written = [p.name for p in self._parameters if p.pointer and not p.const]
         wide = self._specialised("float64").parameters
         self._generic = [a.name for a, b in zip(self._parameters, wide, strict=True) if a != b and a.pointer]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Compiled code means nothing in another process."""
+        return partial(type(self), macros=self._macros), (self._source, self.name)
+
+    def __deepcopy__(self, memo: Any) -> Launcher:
+        return self  # it never changes, and models that hold one get copied
 
     def _specialised(self, dtype: str) -> launch.Kernel:
         dtype = dtype if self._follows_dtype else "float32"

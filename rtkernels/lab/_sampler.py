@@ -53,6 +53,8 @@ class Sampler(Scope):
         name: what tables call it.
     """
 
+    _kind = "Sampler"
+
     def __init__(
         self,
         weight: Callable[[Any], Any],
@@ -81,7 +83,9 @@ class Sampler(Scope):
         )
         own_name = getattr(weight, "__name__", "<lambda>").replace("<lambda>", "sampler")
         filtered = [record for record in records().values() if record.kernels.takes_filter]
-        super().__init__(name or own_name, filtered, {}, filter)
+        formula = require("sympy").Lambda(self._distance, self._expression)
+        arguments = {"weight": formula, "radius": self._radius, "border": borders}
+        super().__init__(name or own_name, filtered, {}, filter, arguments=arguments)
 
     def ms_deform_attn(
         self,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import threading
+import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import rtkernels
+from rtkernels.lab import _identity
 from rtkernels.lab._inputs import launched_kernels, workloads_for
 from rtkernels.lab._resources import Resources
 from rtkernels.runtime import route
@@ -27,9 +28,18 @@ _open = _Open()
 
 
 class Scope:
-    """Blocks nest. The inner one wins where both change the same thing."""
+    """Blocks nest. The inner one wins where both change the same thing.
+
+    `arguments` are the keywords that make the same one again. They are its identity in an exported program,
+    so they must hold everything that bears on its results.
+    """
 
     _operator = ""  # the public function that calling it runs, if it can be called
+    _kind = ""  # what a key calls the class
+    _classes: ClassVar[dict[str, type[Scope]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Scope._classes.setdefault(cls._kind, cls)
 
     def __init__(
         self,
@@ -38,23 +48,25 @@ class Scope:
         passes: Mapping[str, Callable[..., Any]],
         filter: Any = None,
         edited: Mapping[str, str] | None = None,
+        *,
+        arguments: Mapping[str, Any],
     ) -> None:
         self.name = name
-        self._records, self._passes, self._filter, self._edited = records, passes, filter, edited or {}
-        self._keys: dict[str, str] = {}  # the enclosing block's -> ours within it
-        self._key_within("")  # now, since torch.compile could not trace the registration
+        self._records, self._filter, self._edited = records, filter, edited or {}
+        operators = tuple(function for record in records for function in record.functions)
+        self._layer = route.Variant(functions=passes, filter=filter, operators=operators)
+        self._key = route.register(self._layer, _identity.key_for(self._kind, arguments))
 
-    def _key_within(self, outer: str) -> str:
-        if outer not in self._keys:
-            _, around = route.resolve(f"auto+{outer}")
-            passes = {**around.functions, **self._passes}
-            self._keys[outer] = route.register(
-                replace(around, functions=passes, filter=self._filter or around.filter)
-            )
-        return self._keys[outer]
+    @classmethod
+    def _rebuilt(cls, **arguments: Any) -> Scope:
+        """From a stored key. This runs inside an operator, where there is no autograd."""
+        return cls(**arguments)
+
+    def _other_keys(self) -> list[str]:
+        return [key for key in route.current.route.split("+")[1:] if key != self._key]
 
     def _block(self) -> route.choose:
-        return route.choose(variant=self._key_within(route.current.route.partition("+")[2]))
+        return route.choose(variant="+".join([*self._other_keys(), self._key]))
 
     def __enter__(self: _Self) -> _Self:
         _open.blocks.append(self._block())
@@ -84,7 +96,7 @@ class Scope:
         else:
             workloads = workloads_for(inputs, self._records, next(iter(self._records[0].functions)))
             calls = [call.on("cpu") for workload in workloads.values() for call in workload]
-        with route.choose("emulator", self._key_within("")):
+        with route.choose("emulator", self._key):
             return [kernel for call in calls for kernel in launched_kernels(call, None, True)]
 
     def resources(self, architecture: int | str | None = None, inputs: Any = None) -> Resources:
@@ -96,3 +108,14 @@ class Scope:
                 float32 with the usual sizes.
         """
         return Resources(self._kernels(inputs), architecture, self._edited)
+
+
+def _rebuild(key: str) -> route.Variant:
+    try:
+        kind, arguments = _identity.read(key)
+        return Scope._classes[kind]._rebuilt(**arguments)._layer
+    except (ValueError, TypeError, LookupError, zlib.error) as error:
+        raise ValueError(f"the Sampler or Variant in this program cannot be rebuilt: {error!r}") from error
+
+
+route.rebuilders.append(_rebuild)

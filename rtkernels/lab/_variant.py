@@ -109,6 +109,8 @@ class Variant(Scope):
         name: what tables call it.
     """
 
+    _kind = "Variant"
+
     def __init__(
         self,
         operator: Callable[..., Any] | str,
@@ -119,6 +121,26 @@ class Variant(Scope):
         forward: Callable[..., Any] | None = None,
         backward: Callable[..., Any] | None = None,
         name: str | None = None,
+    ) -> None:
+        self._define(operator, source, macros, launch, forward, backward, name)
+        if self._changes.sources or macros:
+            self._compile_changed_kernels()
+
+    @classmethod
+    def _rebuilt(cls, **arguments: Any) -> Variant:
+        variant = cls.__new__(cls)
+        variant._define(**arguments, name=None)
+        return variant
+
+    def _define(
+        self,
+        operator: Any,
+        source: Any,
+        macros: Any,
+        launch: Any,
+        forward: Any,
+        backward: Any,
+        name: str | None,
     ) -> None:
         function = built_in_name(operator)
         if function is None:
@@ -131,10 +153,11 @@ class Variant(Scope):
         self._changes_cuda = bool(sources or macros or launch)
         self._cpu_passes = _cpu_passes(function, kernels, forward=forward, backward=backward)
         passes = {key: partial(self._run_pass, kernels, key) for key in kernels.passes}
-        super().__init__(name or self._summary(), [record_of(function)], passes, edited=sources)
+        texts = {macro: x if isinstance(x, int) else str(x) for macro, x in self._changes.macros.items()}
+        arguments = {"operator": function, "source": sources, **self._keywords(), "macros": texts}
+        name = name or self._summary()
+        super().__init__(name, [record_of(function)], passes, edited=sources, arguments=arguments)
         self.__signature__ = inspect.signature(getattr(rtkernels, function))
-        if sources or macros:
-            self._compile_changed_kernels()
 
     def _summary(self) -> str:
         settings = {**self._changes.macros, **self._changes.tuning}
@@ -158,7 +181,8 @@ class Variant(Scope):
         host = _with(host, backend, self._changes)
         run = _built_in_pass(kernels.package, backend, kernels.passes[key])
         if backend == "cpu" and key in self._cpu_passes:
-            return self._cpu_passes[key](run, host, *arguments)
+            with route.choose(variant="+".join(self._other_keys())):  # it may call the operator itself
+                return self._cpu_passes[key](run, host, *arguments)
         try:
             return run(host, *arguments)
         except (CompileError, KernelFault) as error:
@@ -185,7 +209,6 @@ class Variant(Scope):
             return getattr(rtkernels, self._operator)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Rebuilt from its description, since its route means nothing in another process."""
         return partial(Variant, name=self.name, **self._keywords()), (self._operator, self._changes.sources)
 
     def __repr__(self) -> str:

@@ -1,12 +1,14 @@
 """Which backend and which kernel variant a call uses.
 
 The choice is a string, so that it can be an operator's argument: that is how it gets into a
-compiled graph, and from a forward pass to its backward pass.
+compiled graph, and from a forward pass to its backward pass. It is the backend, then "+" and a key
+for each variant in force, outermost first. A key either holds its variant's whole content, or is random:
+so in another process, a stored program finds the same variant or none.
 """
 
 from __future__ import annotations
 
-import itertools
+import os
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +16,7 @@ from typing import Any
 
 DEFAULT = "auto"
 BACKENDS = ("auto", "emulator", "reference")
+PORTABLE = "lab1:"  # starts a key that holds its content
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,11 +28,12 @@ class Variant:
     tuning: Mapping[str, int] = field(default_factory=dict)  # overrides of the launch table
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # replaced passes
     filter: Any = None  # an interpolation filter in place of the operator's own
+    operators: tuple[str, ...] = ()  # those whose results it may change
 
 
 BUILT_IN = Variant()
-_variants: dict[str, Variant] = {"": BUILT_IN}
-_serial = itertools.count(1)
+_variants: dict[str, Variant] = {"": BUILT_IN}  # by key, and by the keys of nested blocks
+rebuilders: list[Callable[[str], Variant]] = []  # the lab adds what reads a portable key
 
 
 class _Current(threading.local):
@@ -41,22 +45,77 @@ current = _Current()
 after_block: list[Callable[[], None]] = []  # called when a `choose` block has ended
 
 
-def register(variant: Variant) -> str:
-    """The key under which `choose` knows this variant."""
-    key = f"variant{next(_serial)}"
-    _variants[key] = variant
+def register(variant: Variant, key: str | None = None) -> str:
+    """The key under which `choose` knows this variant. Without a portable one, only this process will."""
+    key = key or f"local:{os.urandom(12).hex()}"
+    _variants.setdefault(key, variant)
     return key
 
 
+def _variant(key: str) -> Variant:
+    if key in _variants:
+        return _variants[key]
+    if key.startswith(PORTABLE):
+        if not rebuilders:
+            raise ValueError(
+                "this program holds a Sampler or Variant; `import rtkernels.lab` before running it"
+            )
+        return _variants.setdefault(key, rebuilders[0](key))
+    if key.startswith("local:"):
+        raise ValueError(
+            "this program was made in another process, under a Variant or Sampler with a Python function in "
+            "it, which a program cannot carry; pickle the model instead, or export it again here"
+        )
+    raise ValueError(
+        f"this program names a Sampler or Variant ({key:.20}) in the form of another release of rtkernels; "
+        "export it again. (Those of 0.1.0 hold only a number, which does not say what it was.)"
+    )
+
+
+def _layers(route: str) -> list[Variant]:
+    return [_variant(key) for key in route.split("+")[1:]]
+
+
 def resolve(route: str) -> tuple[str, Variant]:
-    backend, _, key = route.partition("+")
-    if key not in _variants:
-        raise ValueError(f"this call was recorded with a kernel variant ({key}) of another process")
-    return backend, _variants[key]
+    """The backend, and the route's variants as one. The inner wins where two change the same thing."""
+    backend, _, keys = route.partition("+")
+    if keys not in _variants:
+        merged = BUILT_IN
+        for inner in _layers(route):
+            merged = Variant(
+                {**merged.sources, **inner.sources},
+                {**merged.macros, **inner.macros},
+                {**merged.tuning, **inner.tuning},
+                {**merged.functions, **inner.functions},
+                inner.filter or merged.filter,
+            )
+        _variants.setdefault(keys, merged)
+    return backend, _variants[keys]
 
 
 def current_filter() -> Any:
-    return resolve(current.route)[1].filter
+    filters = [layer.filter for layer in _layers(current.route) if layer.filter]
+    return filters[-1] if filters else None
+
+
+def expect_no_kernel_changes(route: str, operator: str) -> None:
+    """Before an operator's reference runs, which follows a filter but has no kernels to change."""
+    for layer in _layers(route):
+        if layer.functions and operator in layer.operators:
+            raise RuntimeError(
+                f'a Variant changes the kernels of {operator}, and backend("reference") runs none (nor does '
+                "a device that has no kernels); leave one of the two out"
+            )
+
+
+def expect_built_in(route: str, operator: str) -> None:
+    """Before an operator is written to ONNX."""
+    if any(operator in layer.operators for layer in _layers(route)):
+        raise NotImplementedError(
+            f"{operator} runs under a lab Sampler or Variant, and ONNX would get the built-in operator in "
+            'its place. Export a Sampler under rtkernels.backend("reference"), which writes out its '
+            "arithmetic; a Variant has no ONNX form"
+        )
 
 
 class choose:

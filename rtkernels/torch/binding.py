@@ -13,7 +13,7 @@ from torch.fx import Proxy
 
 from rtkernels.ops.checks import flat_pairs
 from rtkernels.ops.declaration import Operator, Settings
-from rtkernels.runtime.route import DEFAULT, current
+from rtkernels.runtime.route import DEFAULT, current, expect_no_kernel_changes
 from rtkernels.torch import autograd, batching, checkpointing, private, replay, shortcut
 from rtkernels.torch.bridge import describe, has_kernels
 from rtkernels.torch.reference import REFERENCES
@@ -43,6 +43,7 @@ def call_on(route: str, operator: Operator, *arguments: Any) -> Any:
     _expect_tensors(operator, settings, tensors)
     tensors = _detach_constants(operator, settings, tensors)
     if by_reference or not has_kernels(tensors[0]):
+        expect_no_kernel_changes(route, operator.name)
         operator.infer(*operator.join(settings, [describe(x) for x in tensors]))
         return REFERENCES[operator.name](*operator.join(settings, tensors))
     if private.transforms_active(tensors):

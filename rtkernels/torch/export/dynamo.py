@@ -8,6 +8,7 @@ from onnxscript import evaluator, ir
 
 from rtkernels.onnx._form import current_form
 from rtkernels.onnx._graph import Graph, dtype_name
+from rtkernels.runtime.route import expect_built_in
 from rtkernels.torch.export.translations import TRANSLATIONS
 
 
@@ -21,6 +22,7 @@ def translation_for(name: str) -> Callable[..., ir.Value] | None:
 
 
 def _translate(name: str, arguments: tuple[Any, ...], calls: Iterator[int]) -> ir.Value:
+    expect_built_in(arguments[-1], name.removeprefix("rtkernels::"))
     recorder: Any = evaluator.default()
     opset = recorder.opset.version
     graph = Graph(opset, f"{name.replace('::', '_')}_{next(calls)}", current_form.get())

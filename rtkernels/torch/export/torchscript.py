@@ -10,6 +10,7 @@ import torch
 from rtkernels.onnx._form import current_form
 from rtkernels.onnx._graph import Graph, dtype_name
 from rtkernels.ops.declaration import Operator
+from rtkernels.runtime.route import expect_built_in
 from rtkernels.torch.export.translations import TRANSLATIONS
 
 _ATTRIBUTE_SUFFIXES = {
@@ -21,6 +22,7 @@ _ATTRIBUTE_SUFFIXES = {
 
 
 def translate(operator: Operator, context: Any, arguments: Sequence[Any]) -> Any:
+    expect_built_in(arguments[-1].node().s("value"), operator.name)
     graph = Graph(context.opset, "rtkernels", current_form.get())
     values: dict[str, Any] = {}
 
