@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
-import numpy as np
-
 from rtkernels.ops.boxes import cpu_kernels as kernels
-from rtkernels.ops.boxes.cpu_kernels import BOXES_PER_TASK, TILE
-from rtkernels.runtime.arrays import Array, from_numpy
+from rtkernels.ops.boxes import cpu_nms
+from rtkernels.ops.boxes.cpu_kernels import BOXES_PER_TASK, RotatedBoxes
+from rtkernels.ops.boxes.cpu_table import TILE, table_bytes
+from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import blocks_for
@@ -30,7 +29,7 @@ def _run_per_box(host: Host, kernel: Any, count: int, arguments: tuple[Any, ...]
 
 def _table(host: Host, boxes: Array, clockwise: bool, order: int = 0, unbounded: bool = False) -> Array:
     count = boxes.shape[0]
-    table = host.empty((kernels.table_places(count) * kernels.TABLE_BYTES_PER_BOX,), "uint8")
+    table = host.empty((table_bytes(count, RotatedBoxes.fields),), "uint8")
     arguments = kernels.Tabulation(boxes.address, count, _turn(clockwise), table.address, order, unbounded)
     _run_per_box(host, kernels.tabulate(boxes.dtype, bool(order)), count, arguments)
     return table
@@ -67,35 +66,7 @@ def box_iou(host: Host, first: Array, second: Array, over_first: bool, clockwise
 box_iou_backward = _aligned
 
 
-def _ranking(host: Host, scores: Array) -> Any:
-    """Descending, NaN first, and the lower index first among equals."""
-    count = scores.shape[0]
-    if scores.dtype == "float64":
-        return count - 1 - scores.numpy()[::-1].argsort(kind="stable")[::-1]
-    # Sorting integers that end in the index is several times quicker than a stable sort.
-    keys = np.empty(count, np.int64)
-    arguments = kernels.Scores(scores.address, scores.strides[0], count, keys.ctypes.data)
-    kernels.sort_keys(scores.dtype).run(host, 1, 1, arguments)
-    keys.sort()
-    keys &= 0xFFFFFFFF
-    return keys
-
-
 def nms(host: Host, boxes: Array, scores: Array, labels: Array | None, cut: float, clockwise: bool) -> Array:
-    count, order = boxes.shape[0], _ranking(host, scores)
-    order_at, kept = order.ctypes.data, (ctypes.c_int64 * (1 + count))()
-    table = _table(host, boxes, clockwise, order_at, unbounded=cut < 0)
-    if labels is not None and labels.dtype != "int64":
-        labels = from_numpy(np.unique(labels.numpy(), return_inverse=True)[1].astype(np.int64))
-    shared = table.address, count, order_at, labels.address if labels else 0, cut, ctypes.addressof(kept)
-    kernel = kernels.suppress()
-    # One worker settles a tile in order; then its survivors meet all later tiles at once.
-    for top in range(0, count, TILE):
-        bottom = min(top + TILE, count)
-        kernel.run(host, 1, 1, kernels.Suppression(*shared, top, bottom, top))
-        if bottom < count:
-            later = kernels.Suppression(*shared, top, bottom, bottom)
-            kernel.run(host, blocks_for(count - bottom, TILE), host.threads, later)
-    keep = host.empty((kept[0],), "int64")
-    ctypes.memmove(keep.address, ctypes.byref(kept, 8), 8 * kept[0])
-    return keep
+    order = cpu_nms.ranking(host, scores)
+    table = _table(host, boxes, clockwise, order.ctypes.data, unbounded=cut < 0)
+    return cpu_nms.sweep(host, RotatedBoxes, table, order, labels, cut)

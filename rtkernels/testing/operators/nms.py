@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from rtkernels.testing import rows
 from rtkernels.testing.calls import Call
@@ -37,6 +39,22 @@ def _detections(count: int, threshold: float, overlapping: bool = False) -> Call
     return RECORD.call("nms_rotated", rotated_boxes(count, overlapping=overlapping), scores, threshold)
 
 
+def aerial_boxes(count: int) -> Tensor:
+    """A scene that grows with the count: objects of 8 to 512 pixels, mostly small, each found twice."""
+    random = torch.Generator().manual_seed(3)
+    x, y, size, aspect, angle = torch.rand(5, -(-count // 2), generator=random).repeat(1, 2)[:, :count]
+    side, size, stretch = 48 * math.sqrt(count), 8 * 64**size**3, 5 ** (aspect / 2)
+    boxes = torch.stack([side * x, side * y, size * stretch, size / stretch, (2 * angle - 1) * math.pi], 1)
+    scale = torch.stack([size, size, boxes[:, 2], boxes[:, 3], torch.ones(count)], 1)
+    return boxes + 0.05 * scale * torch.randn(count, 5, generator=random)
+
+
+def _scene(device: str, count: int) -> Contest:
+    scores = torch.randperm(count, generator=torch.Generator().manual_seed(2)) / count
+    call = RECORD.call("nms_rotated", aerial_boxes(count), scores, 0.1).on(device)
+    return Contest({"rtkernels": call.runner(False)})
+
+
 def _contest(device: str, count: int, overlapping: bool = False, with_mmcv: bool = True) -> Contest:
     call = _detections(count, 0.5, overlapping).on(device)
     contenders = {"rtkernels": call.runner(False)}
@@ -65,6 +83,8 @@ RECORD: Record = Record(
         "nms overlapping": partial(_contest, device, 2048, overlapping=True),
         # On a CPU, mmcv would hold this one up for hours.
         "nms 100,000": partial(_contest, device, 100_000, with_mmcv=device != "cpu"),
+        "nms aerial 25,000": partial(_scene, device, 25_000),
+        "nms aerial 250,000": partial(_scene, device, 250_000),
     },
     kernels=Kernels(
         package="boxes",

@@ -8,11 +8,12 @@ from box_cases import AWKWARD_PAIRS, exact_iou, greedy, lattice_boxes, random_bo
 
 import rtkernels
 from rtkernels import box_iou_rotated, nms_rotated
-from rtkernels.ops.boxes import cuda, rules
+from rtkernels.ops.boxes import cpu_nms, cuda, rules
 from rtkernels.runtime import emulator, route
 from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.host import NumpyHost
 from rtkernels.testing.operators.iou import rotated_boxes
+from rtkernels.testing.operators.nms import aerial_boxes
 from rtkernels.testing.timing import peak_megabytes
 
 SMALL_CHUNKS = route.register(route.Variant(tuning={"nms_chunk": 192}))
@@ -46,6 +47,37 @@ def test_across_the_cpus_tiles(count):
     assert kept("cpu", boxes, scores, 0.3, labels) == greedy(
         box_iou_rotated(boxes, boxes), scores, 0.3, labels
     )
+
+
+def scene(kind, count):
+    boxes = aerial_boxes(count).double()
+    if kind == "crowded":
+        boxes[:, :2] /= 30
+    elif kind == "far from the origin":  # where float32 bounds are coarser than the boxes
+        boxes[:, :2] += 1e9
+    elif kind == "strays":
+        boxes[::50, 0], boxes[1::50, 2], boxes[2::50, 1], boxes[3::500, 2:4] = 1e300, 0, math.nan, 1e25
+    elif kind != "aerial":  # areas that float32 cannot hold
+        boxes[:, :4] *= {"tiny": 1e-23, "huge": 1e18}[kind]
+    return boxes
+
+
+@pytest.mark.parametrize("kind", ["aerial", "crowded", "far from the origin", "strays", "tiny", "huge"])
+def test_the_spatial_index_changes_nothing(monkeypatch, kind):
+    monkeypatch.setattr(cpu_nms, "_SCANS_PER_INDEX", 0)
+    monkeypatch.setattr(cpu_nms, "_LEAST_INDEXED", 1)
+    count = 2500 if kind == "crowded" else 4300
+    boxes, scores = scene(kind, count), torch.randint(999, (count,)).float()
+    ious, many = box_iou_rotated(boxes, boxes), torch.randint(-400, 400, (count,)) << 40
+    for threshold, labels in [(0, None), (0.1, torch.randint(3, (count,))), (0.7, None), (-1, many)]:
+        assert kept("cpu", boxes, scores, threshold, labels) == greedy(ious, scores, threshold, labels)
+
+
+def test_the_index_may_be_left_with_nothing():
+    boxes = aerial_boxes(1000).repeat(9, 1)
+    boxes[2048:, 2] = 0
+    found = kept("cpu", boxes, torch.zeros(9000), 0.9)
+    assert found == kept("cpu", boxes[:2048], torch.zeros(2048), 0.9) + list(range(2048, 9000))
 
 
 def test_a_suppressed_box_suppresses_nothing(anywhere):

@@ -1,0 +1,220 @@
+"""Greedy NMS on the CPU, for any kind of shape.
+
+The table is sorted best first. One worker settles a tile of it in order; then all workers let its survivors
+suppress later shapes, which they find by a scan, or in a spatial index once that pays. A suppressed shape's
+area becomes NaN, so that searches pass over it. Only shapes that stay suppress, so their order is immaterial.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rtkernels.ops.boxes.cpu_index import FAN, Index, Search
+from rtkernels.ops.boxes.cpu_table import LANES, TILE, Table, bits_of, lanes_from, meet, set_bits
+from rtkernels.ops.boxes.rules import BOUNDS_SLACK
+from rtkernels.runtime.arrays import Array
+from rtkernels.runtime.cpu import simd
+from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
+from rtkernels.runtime.cpu.memory import Pointer, on_stack
+from rtkernels.runtime.cpu.simd import Value, Variable, constant, loop, maximum, minimum, select, when
+from rtkernels.runtime.host import Host
+from rtkernels.runtime.launch import blocks_for
+
+# An index costs about as much as this many shapes' scans of the table; and a search, as a scan of that many.
+_SCANS_PER_INDEX, _LEAST_INDEXED = 512, 3 * TILE
+_ROWS_PER_TASK = 64
+_LEAVES_AT_ONCE = 64
+
+
+class Geometry(Protocol):
+    """A kind of shape. Pass the class itself, whose repr identifies it in the kernel cache."""
+
+    fields: int  # numbers of one shape in the table
+
+    def iou(self, winner: Sequence[Value], others: Sequence[Value]) -> Value:
+        """Traced. Shared area over the union of the table's areas; it lies within both shapes and bounds."""
+
+
+class Scores(NamedTuple):
+    address: int
+    stride: int
+    length: int
+    keys: int
+
+
+@cpu_kernel(Scores)
+def sort_keys(dtype: str) -> Body:
+    """Integers that ascend as the scores descend, with the index in their low half. Not for float64."""
+
+    def body(_task: Value, _worker: Value, given: Any) -> None:
+        for index in loop(0, given.length):
+            score = Pointer(given.address, dtype)[index * given.stride]
+            size = select(score == score, abs(score).bits_as("int32"), 0x7FFFFFFF).to("int64")
+            Pointer(given.keys, "int64")[index] = select(score < 0.0, size, -size) << 32 | index
+
+    return body
+
+
+def ranking(host: Host, scores: Array) -> Any:
+    """Descending, NaN first, and the lower index first among equals."""
+    count = scores.shape[0]
+    if scores.dtype == "float64":
+        return count - 1 - scores.numpy()[::-1].argsort(kind="stable")[::-1]
+    # Sorting integers that end in the index is several times quicker than a stable sort.
+    keys = np.empty(count, np.int64)
+    sort_keys(scores.dtype).run(
+        host, 1, 1, Scores(scores.address, scores.strides[0], count, keys.ctypes.data)
+    )
+    keys.sort()
+    keys &= 0xFFFFFFFF
+    return keys
+
+
+class Suppression(NamedTuple):
+    """The shapes in [top, bottom) that stand suppress those from `left` on."""
+
+    table: int
+    length: int
+    order: int
+    labels: int  # in table order, or 0
+    cut: float
+    keep: int  # a count, then indices. The task that settles a tile appends those that stand.
+    top: int
+    bottom: int
+    left: int
+    # `Index.arguments`
+    levels: int = 0
+    depth: int = 0
+    frontiers: int = 0
+    width: int = 0
+
+
+class _Winner:
+    """Traced: a shape that stays, and a queue of those that it may suppress."""
+
+    def __init__(self, geometry: Geometry, given: Any, table: Table, row: Value, capacity: int) -> None:
+        self.geometry, self.given, self.table, self.row = geometry, given, table, row
+        self.bounds, area = [plane[row] for plane in table.planes], table.areas[row]
+        self.label = self._label_of(row)
+        self._queue, self._marks = on_stack(capacity, "int64"), on_stack(capacity, "int64")
+        self._queued = Variable(constant(0, "int64"))
+        # An IoU is at most the smaller area over the larger; and what is shared is at least `_share` of their
+        # sum. Every margin here covers float32's rounding and range, so that no test decides a result.
+        least = select(given.cut > 0.0, given.cut / BOUNDS_SLACK * (1 - 2.0**-16), 0.0)
+        self._area = minimum(area, 1e30)
+        self._areas = self._area * least - 1e-30, select(least > 0.0, (area + 1e-30) / least, math.inf)
+        self._share = (least / (1.0 + least)).to("float32")
+        self._margins = [(abs(self.bounds[i]) + abs(self.bounds[i + 2])) * 2.0**-22 + 1e-30 for i in (0, 1)]
+
+    def _label_of(self, place: Value) -> Value:
+        label = Variable(constant(0, "int64"))
+        with when(self.given.labels != 0):
+            label.value = Pointer(self.given.labels, "int64")[place]
+        return label.value
+
+    def could_suppress(self, bounds: Sequence[Value], least_area: Value, most_area: Value) -> Value:
+        width, height = (
+            minimum(bounds[i + 2], self.bounds[i + 2]) - maximum(bounds[i], self.bounds[i]) + self._margins[i]
+            for i in (0, 1)
+        )
+        needed = simd.fma(minimum(least_area, 1e30) + self._area, self._share, -1e-30)
+        alike = (most_area >= self._areas[0]) & (least_area <= self._areas[1])
+        return meet(self.bounds, bounds) & alike & ~(width * height < needed)
+
+    def enqueue(self, place: Value, indexed_area: Pointer | None = None) -> None:
+        queued = self._queued.value
+        self._queue[queued] = place
+        if indexed_area:
+            self._marks[queued] = indexed_area.address
+            (self.table.shapes + place * self.table.fields).prefetch(self.table.fields + 7)
+        self._queued.value = queued + (self._label_of(place) == self.label)
+
+    def suppress_queued(self, indexed: bool) -> None:
+        table, queued, gone = self.table, self._queued.value, constant(math.nan, "float32")
+        winner = table.gather([self.row] * LANES)
+        for start in loop(0, queued, LANES):
+            others = table.gather([self._queue[at] for at in lanes_from(start, queued)])
+            for lane in set_bits(bits_of(self.geometry.iou(winner, others) > self.given.cut)):
+                at = minimum(start + lane, queued - 1)
+                table.areas[self._queue[at]] = gone
+                if indexed:
+                    Pointer(self._marks[at], "float32").store(gone)
+        self._queued.value = constant(0, "int64")
+
+
+@cpu_kernel(Suppression)
+def scan(geometry: Geometry) -> Body:
+    """Task t has the tile at left + t * TILE."""
+
+    def body(task: Value, _: Value, given: Any) -> None:
+        table = Table(given.table, given.length, geometry.fields)
+        order, keep = Pointer(given.order, "int64"), Pointer(given.keep, "int64")
+        left = given.left + task * TILE
+        right = minimum(left + TILE, given.length)
+        for row in loop(given.top, given.bottom):
+            with when(table.areas[row] >= 0.0):
+                with when(left == given.top):
+                    keep[0] = keep[0] + 1
+                    keep[keep[0]] = order[row]
+                winner = _Winner(geometry, given, table, row, TILE)
+                for first, bounds, bits in table.words(winner.bounds, maximum(left, row + 1), right):
+                    with when(bits != 0):
+                        areas = (table.areas + first).load(bounds[0].lanes)
+                        for bit in set_bits(bits & bits_of(winner.could_suppress(bounds, areas, areas))):
+                            winner.enqueue(first + bit)
+                winner.suppress_queued(indexed=False)
+
+    return body
+
+
+@cpu_kernel(Suppression)
+def search(geometry: Geometry) -> Body:
+    """A task has some of the rows. Two may suppress one shape at once, and then write the same NaN."""
+
+    def body(task: Value, worker: Value, given: Any) -> None:
+        table = Table(given.table, given.length, geometry.fields)
+        index = Search(worker, given.levels, given.depth, given.frontiers, given.width)
+        top = given.top + task * _ROWS_PER_TASK
+        for row in loop(top, minimum(top + _ROWS_PER_TASK, given.bottom)):
+            with when(table.areas[row] >= 0.0):
+                winner = _Winner(geometry, given, table, row, _LEAVES_AT_ONCE * FAN)
+                leaves = index.find_leaves(winner.could_suppress, winner.label)
+                for start in loop(0, leaves, _LEAVES_AT_ONCE):
+                    stop = minimum(start + _LEAVES_AT_ONCE, leaves)
+                    for place, area in index.shapes(winner.could_suppress, start, stop, given.left):
+                        winner.enqueue(place, area)
+                    winner.suppress_queued(indexed=True)
+
+    return body
+
+
+def _integers(labels: Array) -> Any:
+    return labels.numpy() if labels.dtype == "int64" else np.unique(labels.numpy(), return_inverse=True)[1]
+
+
+def sweep(host: Host, geometry: Any, table: Array, order: Any, labels: Array | None, cut: float) -> Array:
+    """The indices of the shapes that stay. `table` has them in the `order` of `ranking`, and is used up."""
+    count, index = len(order), None
+    kept = (ctypes.c_int64 * (1 + count))()
+    sorted_labels = None if labels is None else _integers(labels)[order].astype(np.int64, copy=False)
+    labels_at = 0 if sorted_labels is None else sorted_labels.ctypes.data
+    shared = table.address, count, order.ctypes.data, labels_at, cut, ctypes.addressof(kept)
+    for top in range(0, count, TILE):
+        bottom = min(top + TILE, count)
+        scan(geometry).run(host, 1, 1, Suppression(*shared, top, bottom, top))
+        if index is None and kept[0] > _SCANS_PER_INDEX and count - bottom >= _LEAST_INDEXED:
+            index = Index(host, table, count, bottom, sorted_labels)
+        if index is None and bottom < count:
+            later = Suppression(*shared, top, bottom, bottom)
+            scan(geometry).run(host, blocks_for(count - bottom, TILE), host.threads, later)
+        elif index and index.size and bottom < count:
+            later = Suppression(*shared, top, bottom, bottom, *index.arguments)
+            search(geometry).run(host, TILE // _ROWS_PER_TASK, host.threads, later)
+    keep = host.empty((kept[0],), "int64")
+    ctypes.memmove(keep.address, ctypes.byref(kept, 8), 8 * kept[0])
+    return keep
