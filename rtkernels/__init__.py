@@ -15,11 +15,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 # ruff: noqa: F405
 __all__ = [
+    "DeformConv2d",
     "MultiLevelRoIAlignRotated",
     "MultiScaleDeformableAttention",
     "RoIAlignRotated",
     "backend",
     "box_iou_rotated",
+    "deform_conv2d",
     "ms_deform_attn",
     "ms_deform_attn_fused",
     "multi_level_roi_align_rotated",

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 import rtkernels.arrays.binding as ndarrays
-from rtkernels.ops import attention, boxes, roi_align
+from rtkernels.ops import attention, boxes, deform_conv, roi_align
 from rtkernels.ops.attention.rules import METHODS, make_points
 from rtkernels.ops.boxes.rules import MODES, make_threshold
 from rtkernels.ops.checks import expect_choice
+from rtkernels.ops.deform_conv.rules import make_steps
 from rtkernels.ops.roi_align.rules import make_pooling
 from rtkernels.ops.sample import GATHER
 from rtkernels.ops.sample import rules as sample_rules
@@ -123,6 +124,33 @@ def ms_deform_attn_fused(
     binding = _binding(value)
     levels = binding.array_or_integers("spatial_shapes", spatial_shapes)
     return binding.call(attention.FUSED, value, *levels, reference_points, sampling_offsets, attention_logits)
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """A convolution whose taps are moved by `offset` and read bilinearly, as torchvision's.
+
+    Args:
+        input: [B, C, H, W]. Channels-last input gives channels-last output. Outside reads zero.
+        offset: [B, G * kh * kw * 2, Ho, Wo], for G offset groups: (dy, dx) in pixels, taps row by row.
+        weight: [O, C / groups, kh, kw].
+        bias: [O].
+        stride, padding, dilation: an integer, or (height, width).
+        mask: [B, G * kh * kw, Ho, Wo], a factor for each read. With it this is v2, without it v1.
+
+    Returns:
+        [B, O, Ho, Wo], in input's dtype.
+    """
+    steps = make_steps(stride, padding, dilation)
+    return _binding(input).call(deform_conv.CONVOLVE, input, offset, weight, bias, mask, *steps)
 
 
 def roi_align_rotated(

@@ -23,6 +23,11 @@ LAUNCH = {
     "attention_backward_unroll": 2,
     # Boxes are split by channel until there are this many blocks.
     "roi_least_blocks": 2048,
+    # Deformable convolution. A tile's columns should give the matrix product enough rows, and fit in L2.
+    "deform_conv_forward_threads": 256,
+    "deform_conv_backward_threads": 128,
+    "deform_conv_lanes": 16,
+    "deform_conv_tile_kib": 32768,
     # Rotated IoU and NMS. NMS settles a chunk of boxes at a time, with a mask of chunk² bits.
     "box_threads": 128,
     "nms_chunk": 4096,

@@ -185,6 +185,23 @@ def fill_zero(array: Array, stream: int) -> None:
             load_cupy().cuda.runtime.memsetAsync(array.address, 0, array.size * array.itemsize, stream)
 
 
+def multiply(out: Array, left: Array, right: Array, accumulate: bool) -> None:
+    """With cuBLAS, on CuPy's current stream."""
+    cupy = load_cupy()
+
+    def borrowed(array: Array) -> Any:
+        size, strides = array.extent()[1] - array.address, [x * array.itemsize for x in array.strides]
+        memory = cupy.cuda.UnownedMemory(array.address, size, array, _index(array.device))
+        return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0), tuple(strides))
+
+    with _on(out.device):
+        target, factors = borrowed(out), (borrowed(left), borrowed(right))
+        if accumulate:
+            target += cupy.matmul(*factors)
+        else:
+            cupy.matmul(*factors, out=target)
+
+
 def download(array: Array, stream: int) -> Any:
     """A NumPy copy of a dense array. Waits for the stream."""
     import numpy as np

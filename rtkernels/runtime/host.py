@@ -87,6 +87,14 @@ class Host:
         """Between arrays of one shape, with any strides and dtypes."""
         copying.copy(self, destination, source)
 
+    def multiply(self, out: Array, left: Array, right: Array, accumulate: bool = False) -> None:
+        """out = left @ right, or +=, by the framework's routine. Stacks of matrices, float32 or float64."""
+        if self.device != CPU:
+            return cuda.multiply(out, left, right, accumulate)
+        target = out.numpy()
+        with np.errstate(all="ignore"):
+            target[...] = left.numpy() @ right.numpy() + (target if accumulate else 0)
+
     def start_kernel(
         self, kernel: Kernel, grid: Shape, block: Shape, shared_bytes: int, elements: list[Any]
     ) -> None:

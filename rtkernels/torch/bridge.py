@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -54,6 +55,18 @@ def new_like(tensor: Tensor, wanted: Description) -> Tensor:
     return tensor.new_empty(shape, dtype=_DTYPES[wanted.dtype])
 
 
+def place_in_owner(array: Array) -> tuple[Shape, Shape, int]:
+    return array.shape, array.strides, (array.address - array.owner.data_ptr()) // array.itemsize
+
+
+def multiply(accumulate: bool, places: Sequence[tuple[Shape, Shape, int]], *owners: Tensor) -> None:
+    out, left, right = [
+        x.as_strided(shape, strides, x.storage_offset() + skipped)
+        for x, (shape, strides, skipped) in zip(owners, places, strict=True)
+    ]
+    out.baddbmm_(left, right, beta=int(accumulate))  # in place, so autocast leaves it alone
+
+
 class TorchHost(Host):
     __slots__ = ()
 
@@ -73,6 +86,9 @@ class TorchHost(Host):
         array = self.empty(shape, dtype, strides)
         array.owner.zero_()
         return array
+
+    def multiply(self, out: Array, left: Array, right: Array, accumulate: bool = False) -> None:
+        multiply(accumulate, [*map(place_in_owner, (out, left, right))], out.owner, left.owner, right.owner)
 
     def copy(self, destination: Array, source: Array) -> None:
         tensor_of(destination).copy_(tensor_of(source))

@@ -1,4 +1,4 @@
-"""The torch modules, with mmcv's arguments, initial values and state dicts.
+"""The torch modules, with the arguments, initial values and state dicts of mmcv's, or of torchvision's.
 
 Pickled models name this file, so it must stay importable under this path.
 """
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rtkernels.ops import attention, roi_align
+from rtkernels.ops import attention, deform_conv, roi_align
+from rtkernels.ops.deform_conv.rules import make_pair, make_steps
 from rtkernels.ops.roi_align.rules import make_pooling
 from rtkernels.torch import binding
 
@@ -173,6 +174,47 @@ class MultiLevelRoIAlignRotated(nn.Module):
         return _settings(
             self, "output_size spatial_scales sampling_ratio aligned clockwise finest_scale box_grad"
         )
+
+
+class DeformConv2d(nn.Module):
+    """`deform_conv2d` with its weight and bias, as torchvision's module."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        for name, size in (("in_channels", in_channels), ("out_channels", out_channels)):
+            if groups < 1 or size < 1 or size % groups:
+                raise ValueError(f"{name} is {size}; expected a positive multiple of groups = {groups}")
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size = make_pair("kernel_size", kernel_size)
+        self.stride, self.padding, self.dilation = make_steps(stride, padding, dilation)
+        self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size))
+        self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """As `nn.Conv2d`'s."""
+        bound = math.prod(self.weight.shape[1:]) ** -0.5
+        for parameter in (self.weight, self.bias):
+            if parameter is not None:
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        steps = make_steps(self.stride, self.padding, self.dilation)
+        return binding.call(deform_conv.CONVOLVE, input, offset, self.weight, self.bias, mask, *steps)
+
+    def extra_repr(self) -> str:
+        names = "in_channels out_channels kernel_size stride padding dilation groups"
+        return f"{_settings(self, names)}, bias={self.bias is not None}"
 
 
 def _settings(module: nn.Module, names: str) -> str:

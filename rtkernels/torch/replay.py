@@ -15,7 +15,7 @@ from torch import Tensor
 from rtkernels.ops.declaration import Operator, Settings
 from rtkernels.runtime.arrays import Array, Shape, Stream
 from rtkernels.torch import memory, private, shortcut
-from rtkernels.torch.bridge import TorchHost, gpu_of, tensor_of, view
+from rtkernels.torch.bridge import TorchHost, gpu_of, multiply, place_in_owner, tensor_of, view
 
 Replay = Callable[[Sequence[Tensor], list[int]], list[Any]]
 
@@ -94,6 +94,11 @@ class _Recorder(TorchHost):
         super().copy(destination, source)
         layouts = [(array.shape, array.strides) for array in (destination, source)]
         self._record(_copy, destination.owner, layouts[0], source.owner, layouts[1])
+
+    def multiply(self, out: Array, left: Array, right: Array, accumulate: bool = False) -> None:
+        super().multiply(out, left, right, accumulate)
+        places = [*map(place_in_owner, (out, left, right))]
+        self._record(multiply, accumulate, places, out.owner, left.owner, right.owner)
 
     def perform(self, step: Callable[..., None], *arguments: Any) -> None:
         super().perform(step, *arguments)

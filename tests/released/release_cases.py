@@ -106,6 +106,11 @@ def pooling(n):
     return torch.randn(2, 2, 11, 13), torch.cat([torch.arange(n)[:, None] % 2, boxes(n)], 1)
 
 
+def convolution(n):
+    shapes = (n, 4, 5, 6), (n, 12, 3, 7), (6, 2, 3, 2), (6,), (n, 6, 3, 7)
+    return tuple(map(torch.randn, shapes))
+
+
 # name: (a call on tensors, its inputs for n queries or boxes). Exported programs hold these calls, so an
 # entry is never changed. A new operator adds one.
 CALLS = {
@@ -124,6 +129,12 @@ CALLS = {
             [fine, coarse], rois, 2, [1, 0.5], finest_scale=2.5, box_grad=True
         ),
         lambda n: (torch.randn(2, 2, 6, 7), *pooling(n)),
+    ),
+    "deform_conv": (
+        lambda x, offset, weight, bias, mask: rtkernels.deform_conv2d(
+            x, offset, weight, bias, (2, 1), 1, 1, mask
+        ),
+        convolution,
     ),
     "iou": (lambda a, b: rtkernels.box_iou_rotated(a, b), lambda n: (boxes(n), boxes(3))),
     "aligned_iof": (
@@ -169,6 +180,10 @@ def modules():
         (
             rtkernels.MultiLevelRoIAlignRotated(2, [1, 0.5], 2, finest_scale=2),
             {"features": [features, torch.randn(2, 2, 6, 7)], "rois": rois},
+        ),
+        (
+            rtkernels.DeformConv2d(4, 6, (3, 2), (2, 1), 1, groups=2),
+            dict(zip(["input", "offset"], convolution(2), strict=False)),
         ),
     ]
 
