@@ -31,6 +31,12 @@ _EXTENSIONS = {
     "MultiScaleDeformableAttention": _lazy("_research", "fill_extension"),
     "groundingdino._C": _lazy("_research", "fill_extension"),
 }
+_MENDED = {
+    "mmengine.runner.checkpoint": _lazy("_openmmlab", "allow_checkpoint_data"),
+    "mmcv.runner.checkpoint": _lazy("_openmmlab", "allow_checkpoint_data"),
+    "mmcv.parallel._functions": _lazy("_openmmlab", "mend_scatter"),
+    "mmcv.parallel.distributed": _lazy("_openmmlab", "mend_distributed"),
+}
 # Grounded-SAM and others import their checkout of it under a longer name.
 _GROUNDINGDINO_CALLER = "groundingdino.models.GroundingDINO.ms_deform_attn"
 _TRANSFORMERS_MODELING = re.compile(r"transformers\.models\.\w+\.modeling_\w+")
@@ -97,7 +103,7 @@ class _Finder:
             return _lazy("_transformers", "patch_modeling_file")
         if name.startswith("mmcv.ops."):
             return _adjust_mmcv
-        return None
+        return _MENDED.get(name)
 
     def _register_detectron2(self, torch: ModuleType) -> None:
         from rtkernels.compat import _detectron2

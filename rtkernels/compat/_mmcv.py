@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rtkernels import ext
 from rtkernels.compat import _mmcv_ops
 from rtkernels.compat._boundary import extension_function, logged
 from rtkernels.compat._import_hooks import is_stand_in
+from rtkernels.compat._mmcv_missing import missing_function, warn_when_built
 from rtkernels.compat._transformers import attend
 from rtkernels.ext import load_ext
 
@@ -35,19 +37,10 @@ def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: in
         _load("box_iou_rotated")(_as_mmcv_reads(boxes1), _as_mmcv_reads(boxes2), ious, mode_flag, aligned)
 
 
-def _nms_rotated(
-    dets: Tensor,
-    scores: Tensor,
-    order: Tensor,
-    dets_sorted: Tensor,
-    labels: Tensor,
-    iou_threshold: float,
-    multi_label: bool,
-) -> Tensor:
+def _nms_rotated(dets: Tensor, scores: Tensor, order: Tensor, dets_sorted: Tensor, *rest: Any) -> Tensor:
+    *_labels, iou_threshold, _multi_label = rest  # Up to 1.7.1, mmcv passes no labels.
     # mmcv suppresses across labels, and a model must give the detections that it gave there.
-    return _load("nms_rotated")(
-        _as_mmcv_reads(dets), scores, order, dets_sorted, labels, iou_threshold, False
-    )
+    return _load("nms_rotated")(_as_mmcv_reads(dets), scores, order, dets_sorted, None, iou_threshold, False)
 
 
 _OWN_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -58,12 +51,13 @@ _OWN_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def fill_extension(module: ModuleType) -> None:
     """Answer to any name, since `mmcv.ops` looks up all of its operators at import."""
+    ours = {name: _load(name) for name in ext.__all__ if name != "load_ext"}
+    ours |= _OWN_FUNCTIONS | _mmcv_ops.functions()
 
     def look_up(name: str) -> Callable[..., Any]:
         if name.startswith("__"):
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-        ours = _OWN_FUNCTIONS | _mmcv_ops.functions()
-        function = extension_function(f"mmcv._ext.{name}", ours.get(name) or _load(name))
+        function = extension_function(f"mmcv._ext.{name}", ours.get(name) or missing_function(name, ours))
         setattr(module, name, function)
         return function
 
@@ -92,3 +86,4 @@ def adjust(module: ModuleType) -> None:
         adjust_attention(module)
     for step in _mmcv_ops.adjustments(module.__name__):
         step(module)
+    warn_when_built(module)

@@ -20,6 +20,7 @@ def check(*names, path=()):
 
 
 def test_openmmlab_research_code_and_transformers():
+    check("mmcv_compositions", "checkpoints")
     check("mmcv_ops", "mmdet", "mmrotate", "research", "transformers")
 
 

@@ -10,18 +10,38 @@ from mmcv.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
 from mmengine.utils.dl_utils import mmcv_full_available
 from polygons import mmcvs_own_iou, polygon_ious, random_boxes
 
-import rtkernels
+import rtkernels.compat
 
 
-def test_a_missing_operator_fails_only_when_called_and_is_logged(caplog):
+def test_a_missing_operator_warns_when_built_and_fails_when_called(caplog):
     assert mmcv_full_available()
     assert "rtkernels" in mmcv.ops.get_compiler_version()
-    layer = mmcv.ops.RoIPool(2)
-    with pytest.raises(NotImplementedError, match="roi_pool_forward"):
-        layer(torch.zeros(1, 1, 4, 4), torch.zeros(1, 5))
-    assert "mmcv._ext.roi_pool_forward failed" in caplog.text
-    with pytest.raises(NotImplementedError, match="pool_mode='avg'"):
-        mmcv.ops.RoIAlign(2, pool_mode="max")(torch.zeros(1, 1, 4, 4), torch.zeros(1, 5))
+    with pytest.warns(UserWarning, match="PSAMask needs an operator that rtkernels lacks.*compiled mmcv"):
+        layer = mmcv.ops.PSAMask("collect", 3)
+    with pytest.raises(
+        NotImplementedError, match=r"psamask_forward.*compiled mmcv.* nms,.* roi_align,.* sigmoid_focal_loss,"
+    ):
+        layer(torch.zeros(1, 9, 2, 2))
+    assert "mmcv._ext.psamask_forward failed" in caplog.text
+
+
+def test_layers_warn_once_however_often_install_runs_and_only_if_they_lack_something(recwarn):
+    rtkernels.compat.install()
+    (
+        mmcv.ops.RoIPool(2),
+        mmcv.ops.CARAFEPack(4, 2),
+        mmcv.ops.MaskedConv2d(1, 1, 1),
+        mmcv.ops.SubMConv3d(1, 1, 1),
+    )
+    assert [str(each.message).split()[1] for each in recwarn if "lacks" in str(each.message)] == [
+        "SparseConvolution"
+    ]
+
+
+def test_rotated_nms_as_mmcv_called_it_up_to_1_7_1():
+    boxes = torch.tensor([[50, 50, 40, 10, 0.5], [52, 51, 40, 10, 0.55], [90, 20, 8, 8, 0]])
+    scores, order = torch.tensor([0.9, 0.8, 0.7]), torch.arange(3)
+    assert mmcv._ext.nms_rotated(boxes, scores, order, boxes, 0.5, False).tolist() == [0, 2]
 
 
 @pytest.mark.parametrize(("offset", "kept"), [(0, [1, 0]), (1, [1])])
@@ -146,15 +166,35 @@ def test_sorted_vertices_enclose_their_hull_even_when_repeated():
 
 
 def test_iou_of_upright_prisms():
-    # Not the pairs with edges in line, where mmcv's own Python code finds vertices that do not exist.
-    first, second, expected = (tensor[60:] for tensor in overlapping_pairs())
+    first, second, flat = overlapping_pairs()
 
-    def prisms(boxes):
+    def prisms(boxes, z, height):
         one = torch.ones_like(boxes[:, :1])
-        return torch.cat([boxes[:, :2], one, boxes[:, 2:4], one, boxes[:, 4:]], dim=1)[None]
+        return torch.cat([boxes[:, :2], z * one, boxes[:, 2:4], height * one, boxes[:, 4:]], dim=1)[None]
 
-    actual = diff_iou_rotated.diff_iou_rotated_3d(prisms(first), prisms(second))[0]
-    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
+    areas = first[:, 2:4].prod(1), second[:, 2:4].prod(1)
+    shared = 1.5 * flat / (1 + flat) * sum(areas)  # Heights 0 to 2 and 0.5 to 3.5.
+    pair = prisms(first, 1, 2), prisms(second, 2, 3)
+    torch.testing.assert_close(
+        mmcv.ops.diff_iou_rotated_3d(*pair)[0], shared / (2 * areas[0] + 3 * areas[1] - shared)
+    )
+    assert not mmcv.ops.diff_iou_rotated_3d(pair[0], prisms(second, 9, 3)).any()
+    assert torch.autograd.gradcheck(
+        mmcv.ops.diff_iou_rotated_3d, [x[:, 61:66].requires_grad_() for x in pair]
+    )
+
+
+def test_cars_away_from_the_origin_in_float32():
+    torch.manual_seed(0)
+    cars = torch.tensor([0, 0, 0, 4, 2, 1.5, 0]) + (torch.rand(1, 500, 7) - 0.5) * torch.tensor(
+        [100, 100, 9, 0, 0, 0, 6]
+    )
+    longer = cars + torch.tensor([0, 0, 0, 0.5, 0, 0, 0])
+    for other, right in ((cars, 1), (longer, 4 / 4.5)):
+        assert (mmcv.ops.diff_iou_rotated_3d(cars, other) - right).abs().max() < 1e-5
+        corners = (diff_iou_rotated.box2corners(boxes[..., [0, 1, 3, 4, 6]]) for boxes in (cars, other))
+        area, polygon = diff_iou_rotated.oriented_box_intersection_2d(*corners)
+        assert (area - 8).abs().max() < 1e-3 and polygon.shape == (1, 500, 9, 2)
 
 
 def test_half_values_do_not_round_the_locations():

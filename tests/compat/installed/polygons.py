@@ -22,9 +22,10 @@ def polygon_ious(boxes1, boxes2):
 
 def mmcvs_own_iou(first, second):
     """`diff_iou_rotated_2d` from mmcv's polygon code, which `install` bypasses."""
-    shared, _ = diff_iou_rotated.oriented_box_intersection_2d(
-        *map(diff_iou_rotated.box2corners, (first, second))
-    )
+    own = diff_iou_rotated
+    corners = own.box2corners(first), own.box2corners(second)
+    vertices, mask = own.build_vertices(*corners, *own.box_in_box(*corners), *own.box_intersection(*corners))
+    shared, _ = own.calculate_area(own.sort_indices(vertices, mask), vertices)
     return shared / (first[..., 2:4].prod(-1) + second[..., 2:4].prod(-1) - shared)
 
 
