@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from rtkernels.torch import kept_memory
 from rtkernels.torch.private import keep_gpu_busy
 
 Run = Callable[[], Any]  # gives an array, or a list of them
@@ -82,6 +83,7 @@ def peak_megabytes(run: Run, device: str) -> float | None:
         return (torch.cuda.max_memory_allocated(device) - before) / 1e6
     if sys.platform != "linux":
         return None
+    kept_memory.release()
     try:
         with contextlib.suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages unseen

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from math import prod
+
 import torch
 from torch import Tensor
 
 from rtkernels.runtime.arrays import Shape
 from rtkernels.runtime.host import HUGE_PAGE, prefer_huge_pages
-from rtkernels.torch import private
+from rtkernels.torch import kept_memory, private
 
 
 def allocate(shape: Shape, strides: Shape, dtype: torch.dtype, gpu: int | None) -> Tensor:
@@ -16,10 +18,16 @@ def allocate(shape: Shape, strides: Shape, dtype: torch.dtype, gpu: int | None) 
         if private.empty_on_current_gpu and gpu == private.current_gpu():
             return private.empty_on_current_gpu(shape, strides, dtype)
         return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", gpu))
+    size = prod(shape) * dtype.itemsize
+    if (
+        size >= kept_memory.LEAST_BYTES
+        and (kept := kept_memory.empty(shape, strides, dtype, size)) is not None
+    ):
+        return kept
     if private.empty_on_cpu:
         tensor = private.empty_on_cpu(shape, strides, dtype)
     else:
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    if tensor.nbytes >= HUGE_PAGE:
-        prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    if size >= HUGE_PAGE:
+        prefer_huge_pages(tensor.data_ptr(), size)
     return tensor

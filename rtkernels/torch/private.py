@@ -34,6 +34,18 @@ TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 # Keeps the GPU busy for some cycles, so that a timing's launches queue up and leave no gaps.
 keep_gpu_busy = _find("cuda._sleep") or (lambda cycles: None)
 
+_storage_use_count, _graph_task = _find("_C._storage_Use_Count"), _find("_C._current_graph_task_id")
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return _storage_use_count(storage._cdata)
+
+
+def may_be_in_backward() -> bool:
+    """Also true where either name is missing, and then no memory is kept."""
+    return not (_storage_use_count and _graph_task) or _graph_task() != -1
+
+
 _in_functorch = _find("_C._are_functorch_transforms_active")
 _is_batched = _find("_C._functorch.is_batchedtensor")
 _forward_ad = torch.autograd.forward_ad
