@@ -7,17 +7,30 @@ using Word = unsigned long long;
 
 struct alignas(16) Bounds { float left, top, right, bottom; };
 
-// NaN, which meets nothing, for a box with no area. Rounding keeps order, so bounds that met still touch.
+// Bounds are NaN, which meets nothing, for a shape with no area. Rounding keeps order, so bounds that met still touch.
+#ifdef CORNERS  // the same tiles serve polygons
+#include "polygon_hull.cuh"
+using Shape = Polygon<CORNERS>;
+
+template <int N> DEVICE Bounds bounds_of(const Polygon<N>& polygon) {
+  if (!(polygon.area() > 0)) return {not_a_number(), not_a_number(), not_a_number(), not_a_number()};
+  const Extent found = polygon.extent();
+  return {float(found.left), float(found.top), float(found.right), float(found.bottom)};
+}
+#else
+using Shape = Box;
+
 DEVICE Bounds bounds_of(const Box& box) {
   if (!(box.half_width > 0)) return {not_a_number(), not_a_number(), not_a_number(), not_a_number()};
   const Point reach = box.reach(box.cos, box.sin);
   const double x = times(reach.x, BOUNDS_SLACK), y = times(reach.y, BOUNDS_SLACK);
   return {float(box.x - x), float(box.y - y), float(box.x + x), float(box.y + y)};
 }
+#endif
 
 struct Entry {
   Bounds bounds;
-  Box box;
+  Shape box;
   long long label;
 };
 
@@ -49,5 +62,5 @@ DEVICE int take_lowest(Word& marks) {
 
 // A box of NMS, from the arrays that nms_sort writes.
 DEVICE Entry ranked_entry(const double* boxes, const float* bounds, const long long* labels, long long rank) {
-  return {reinterpret_cast<const Bounds*>(bounds)[rank], reinterpret_cast<const Box*>(boxes)[rank], labels[rank]};
+  return {reinterpret_cast<const Bounds*>(bounds)[rank], reinterpret_cast<const Shape*>(boxes)[rank], labels[rank]};
 }

@@ -25,8 +25,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __syncthreads();
   }
   if (index >= count) return;
+#ifdef CORNERS
+  const Shape box = reinterpret_cast<Shape*>(boxes)[rank] = read_polygon<CORNERS>(dets, index);
+#else
   const Box box = read_box(dets, index, clockwise);
   reinterpret_cast<Box*>(boxes)[rank] = box;
+#endif
   reinterpret_cast<Bounds*>(bounds)[rank] = unbounded ? Bounds{-infinity(), -infinity(), infinity(), infinity()} : bounds_of(box);
   labels[rank] = given_labels ? key(given_labels[index]) : 0;
   order[rank] = index;

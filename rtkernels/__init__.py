@@ -20,23 +20,27 @@ __all__ = [
     "MultiScaleDeformableAttention",
     "RoIAlignRotated",
     "backend",
+    "box_iou_quadri",
     "box_iou_rotated",
     "deform_conv2d",
     "ms_deform_attn",
     "ms_deform_attn_fused",
     "multi_level_roi_align_rotated",
+    "nms_quadri",
     "nms_rotated",
     "roi_align_rotated",
     "sample",
 ]
 
+# Reached as the public functions are, so that their records can check them.
+_PRIVATE_OPERATORS = ("_convex_giou", "_convex_iou", "_min_area_polygons", "_points_in_polygons")
 _SUBPACKAGES = ("compat", "ext", "jax", "lab", "onnx")
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"rtkernels.{name}")
-    if name in __all__:
+    if name in __all__ or name in _PRIVATE_OPERATORS:
         home = "rtkernels._api" if name.islower() else "rtkernels.torch.modules"
         globals()[name] = getattr(importlib.import_module(home), name)
         return globals()[name]

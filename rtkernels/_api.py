@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 import rtkernels.arrays.binding as ndarrays
-from rtkernels.ops import attention, boxes, deform_conv, roi_align
+from rtkernels.ops import attention, boxes, deform_conv, polygons, roi_align
 from rtkernels.ops.attention.rules import METHODS, make_points
 from rtkernels.ops.boxes.rules import MODES, make_threshold
 from rtkernels.ops.checks import expect_choice
 from rtkernels.ops.deform_conv.rules import make_steps
+from rtkernels.ops.polygons import CONVEX_GIOU, CONVEX_IOU, POINTS_INSIDE, RECTANGLES
 from rtkernels.ops.roi_align.rules import make_pooling
 from rtkernels.ops.sample import GATHER
 from rtkernels.ops.sample import rules as sample_rules
@@ -275,3 +276,60 @@ def nms_rotated(
     binding = _binding(dets)
     keep = binding.call(boxes.NMS, dets, scores, make_threshold(iou_threshold), labels, bool(clockwise))
     return binding.kept_rows(dets, scores, keep), keep
+
+
+def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False) -> Tensor:
+    """The overlap of quadrilaterals, in either winding, convex or not; from 0 to 1.
+
+    One whose sides cross is taken as the convex one with the same corners. One that has no area, or that
+    holds a NaN or an infinity, overlaps nothing.
+
+    Args:
+        bboxes1: [N, 8]: x1, y1, ..., x4, y4.
+        bboxes2: [M, 8].
+        mode: "iou" divides the intersection by the union, "iof" by the area of the one from `bboxes1`.
+        aligned: compare each only with the one in the same row. Only this form has gradients.
+
+    Returns:
+        [N, M], or [N] if `aligned`, in bboxes1's dtype.
+    """
+    settings = expect_choice("mode", mode, MODES), bool(aligned)
+    return _binding(bboxes1).call(polygons.IOU, bboxes1, bboxes2, *settings)
+
+
+def nms_quadri(
+    dets: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Greedy non-maximum suppression of quadrilaterals. On equal scores the lower index wins.
+
+    Args:
+        dets: [N, 8], as for `box_iou_quadri`.
+        scores: [N].
+        iou_threshold: one goes if its IoU with a better one that stays is strictly above this.
+        labels: [N]. They suppress only those with the same label.
+
+    Returns:
+        Those that stay with their scores, [n, 9], and their int64 indices, [n]; best first.
+    """
+    binding = _binding(dets)
+    keep = binding.call(polygons.NMS, dets, scores, make_threshold(iou_threshold), labels)
+    return binding.kept_rows(dets, scores, keep), keep
+
+
+# These four serve the stand-ins for mmcv, and are not public. ops/polygons says what they compute.
+
+
+def _convex_iou(pointsets: Tensor, polygons: Tensor) -> Tensor:
+    return _binding(pointsets).call(CONVEX_IOU, pointsets, polygons)
+
+
+def _convex_giou(pointsets: Tensor, polygons: Tensor) -> Tensor:
+    return _binding(pointsets).call(CONVEX_GIOU, pointsets, polygons)
+
+
+def _min_area_polygons(pointsets: Tensor) -> Tensor:
+    return _binding(pointsets).call(RECTANGLES, pointsets)
+
+
+def _points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
+    return _binding(points).call(POINTS_INSIDE, points, polygons)

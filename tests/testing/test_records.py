@@ -18,8 +18,9 @@ from rtkernels.testing.timing import Contest
 
 
 def test_every_public_operator_has_a_record_with_an_example_and_a_quick_case():
-    assert set(functions()) == {name for name in rtkernels.__all__ if name.islower() and name != "backend"}
-    for function, record in functions().items():
+    public = {name: record for name, record in functions().items() if not name.startswith("_")}
+    assert set(public) == {name for name in rtkernels.__all__ if name.islower() and name != "backend"}
+    for function, record in public.items():
         assert function in [case.call().function for case in record.examples]
         assert function in [case.call().function for case in record.cases if case.quick]
         named = {*record.functions[function], *record.gradient_flags}.union(*record.gradient_flags.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from rtkernels.ops import checks
@@ -61,22 +62,29 @@ IOU_BACKWARD = Operator(
 )
 
 
-def _nms(
-    host: Host, boxes: Array, scores: Array, threshold: float, labels: Array | None, clockwise: bool
+def suppress(
+    package: str,
+    name: str,
+    host: Host,
+    boxes: Array,
+    scores: Array,
+    threshold: float,
+    labels: Array | None,
+    *settings: Any,
 ) -> Array:
-    """The indices of the boxes that stay, best first."""
+    """The indices of the boxes that stay, best first, by that package's pass of that name."""
     if not boxes.shape[0]:
         return host.empty((0,), "int64")
     if labels is not None:
         labels = host.dense(labels, "float64" if labels.dtype in FLOATS else "int64")
     cut = rules.cut_for(threshold, boxes.dtype)
-    return kernel_pass(host, __name__, "nms")(host, host.dense(boxes), scores, labels, cut, clockwise)
+    return kernel_pass(host, package, name)(host, host.dense(boxes), scores, labels, cut, *settings)
 
 
 NMS = Operator(
     "nms_rotated",
     "Tensor dets, Tensor scores, float iou_threshold, Tensor? labels, bool clockwise",
     rules.check_nms,
-    compute=_nms,
+    compute=partial(suppress, __name__, "nms"),
     gradients=lambda *_: {},
 )

@@ -1,4 +1,4 @@
-"""Splits rotated IoU and NMS into tasks for the CPU kernels."""
+"""Splits IoU and NMS into tasks for the CPU kernels: of rotated boxes, and for ops/polygons of its shapes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from rtkernels.ops.boxes import cpu_kernels as kernels
 from rtkernels.ops.boxes import cpu_nms
-from rtkernels.ops.boxes.cpu_kernels import BOXES_PER_TASK, RotatedBoxes
+from rtkernels.ops.boxes.cpu_kernels import BOXES_PER_TASK, RotatedBoxes, Shapes
 from rtkernels.ops.boxes.cpu_table import TILE, table_bytes
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
@@ -21,52 +21,83 @@ def _turn(clockwise: bool) -> float:
     return 1.0 if clockwise else -1.0
 
 
-def _run_per_box(host: Host, kernel: Any, count: int, arguments: tuple[Any, ...]) -> None:
+def run_per_box(host: Host, kernel: Any, count: int, arguments: tuple[Any, ...]) -> None:
     kernel.run(
         host, blocks_for(count, BOXES_PER_TASK), workers_for(count * _BOX_COST, host.threads), arguments
     )
 
 
-def _table(host: Host, boxes: Array, clockwise: bool, order: int = 0, unbounded: bool = False) -> Array:
+def _table(
+    host: Host, shapes: type[Shapes], boxes: Array, clockwise: bool, order: int = 0, unbounded: bool = False
+) -> Array:
     count = boxes.shape[0]
-    table = host.empty((table_bytes(count, RotatedBoxes.fields),), "uint8")
+    table = host.empty((table_bytes(count, shapes.fields),), "uint8")
     arguments = kernels.Tabulation(boxes.address, count, _turn(clockwise), table.address, order, unbounded)
-    _run_per_box(host, kernels.tabulate(boxes.dtype, bool(order)), count, arguments)
+    run_per_box(host, kernels.tabulate(shapes, boxes.dtype, bool(order)), count, arguments)
     return table
 
 
-def _aligned(
-    host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array, *gradients: Array
+def aligned(
+    shapes: type[Shapes],
+    host: Host,
+    first: Array,
+    second: Array,
+    over_first: bool,
+    clockwise: bool,
+    *arrays: Array,
 ) -> None:
-    """With `gradients`, the backward pass, and `ious` is the incoming gradient."""
-    count, addresses = first.shape[0], [array.address for array in (ious, *gradients)]
+    """`arrays`: the ratios; or for the backward pass their gradient, then where the two results go."""
+    count, addresses = first.shape[0], [array.address for array in arrays]
     arguments = kernels.Aligned(
         first.address, second.address, count, over_first, _turn(clockwise), *addresses
     )
-    _run_per_box(host, kernels.aligned(first.dtype, second.dtype, bool(gradients)), count, arguments)
+    run_per_box(host, kernels.aligned(shapes, first.dtype, second.dtype, len(arrays) > 1), count, arguments)
 
 
-def _pairwise(
-    host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array
+def pairwise(
+    shapes: tuple[type[Shapes], type[Shapes]],
+    host: Host,
+    first: Array,
+    second: Array,
+    over_first: bool,
+    clockwise: bool,
+    ious: Array,
 ) -> None:
     rows, columns = ious.shape
-    row_table, column_table = _table(host, first, clockwise), _table(host, second, clockwise)
+    row_table, column_table = (
+        _table(host, shapes[0], first, clockwise),
+        _table(host, shapes[1], second, clockwise),
+    )
     workers, tiles = workers_for(rows * columns * _PAIR_COST, host.threads), blocks_for(columns, TILE)
     band = tile_for(rows, tiles, workers)
     arguments = kernels.Pairwise(
         row_table.address, rows, column_table.address, columns, over_first, band, ious.address
     )
-    kernels.pairwise(ious.dtype).run(host, blocks_for(rows, band) * tiles, workers, arguments)
+    kernels.pairwise(*shapes, ious.dtype).run(host, blocks_for(rows, band) * tiles, workers, arguments)
 
 
 def box_iou(host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array) -> None:
-    (_aligned if len(ious.shape) == 1 else _pairwise)(host, first, second, over_first, clockwise, ious)
+    if len(ious.shape) == 1:
+        aligned(RotatedBoxes, host, first, second, over_first, clockwise, ious)
+    else:
+        pairwise((RotatedBoxes, RotatedBoxes), host, first, second, over_first, clockwise, ious)
 
 
-box_iou_backward = _aligned
+def box_iou_backward(
+    host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, *gradients: Array
+) -> None:
+    aligned(RotatedBoxes, host, first, second, over_first, clockwise, *gradients)
 
 
-def nms(host: Host, boxes: Array, scores: Array, labels: Array | None, cut: float, clockwise: bool) -> Array:
+def nms(
+    host: Host,
+    boxes: Array,
+    scores: Array,
+    labels: Array | None,
+    cut: float,
+    clockwise: bool,
+    shapes: type[Shapes] = RotatedBoxes,
+) -> Array:
     order = cpu_nms.ranking(host, scores)
-    table = _table(host, boxes, clockwise, order.ctypes.data, unbounded=cut < 0)
-    return cpu_nms.sweep(host, RotatedBoxes, table, order, labels, cut)
+    table = _table(host, shapes, boxes, clockwise, order.ctypes.data, unbounded=cut < 0)
+    return cpu_nms.sweep(host, shapes, table, order, labels, cut)

@@ -1,4 +1,4 @@
-"""The CPU kernels of rotated IoU, and what NMS needs to know of a box.
+"""The CPU kernels of IoU, for rotated boxes or any other kind of `Shapes`.
 
 Pairwise IoU works on a `Table` of boxes. One box's upright bounds are compared with 64 others' at
 a time; the few pairs that pass are queued, and clipped a vector at a time.
@@ -21,23 +21,65 @@ BOXES_PER_TASK = 4096
 _QUEUE = 256  # pairs that pairwise IoU collects before it clips them
 
 
-class RotatedBoxes:
-    """As a `cpu_nms.Geometry`."""
+class Entry(NamedTuple):
+    """A shape in a `Table`."""
 
-    fields = len(Box._fields)
+    fields: Sequence[Value]
+    bounds: Sequence[Value]
+    area: Value
+
+
+class Shapes:
+    """A kind of shape, as traced code. Pass the class itself. It also serves as a `cpu_nms.Geometry`."""
+
+    width: int  # numbers in a row of input
+    fields: int  # numbers in the table
+
+    @classmethod
+    def entry(cls, numbers: Sequence[Value], turn: Value) -> Entry:
+        raise NotImplementedError
 
     @staticmethod
-    def iou(winner: Sequence[Value], others: Sequence[Value]) -> Value:
-        return geometry.overlap(Box(*winner), Box(*others), simd.constant(0, "bool"))[0]
+    def ratio(first: Sequence[Value], second: Sequence[Value], over_first: Value) -> Value:
+        """From two shapes' fields, the IoU, or the IoF if `over_first`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def gradients(
+        first: Sequence[Value], second: Sequence[Value], over_first: Value, turn: Value, incoming: Value
+    ) -> list[list[Value]]:
+        """From two shapes' numbers, the ratio's gradients by them."""
+        raise NotImplementedError
+
+    @classmethod
+    def iou(cls, winner: Sequence[Value], others: Sequence[Value]) -> Value:
+        return cls.ratio(winner, others, simd.constant(0, "bool"))
 
 
-def _vectors(task: Value, count: Value) -> Iterator[list[Value]]:
+class RotatedBoxes(Shapes):
+    width, fields = 5, len(Box._fields)
+
+    @classmethod
+    def entry(cls, numbers: Sequence[Value], turn: Value) -> Entry:
+        box = geometry.make_box(numbers, turn)
+        return Entry(box, geometry.bounds(box), box.area)
+
+    @staticmethod
+    def ratio(first: Sequence[Value], second: Sequence[Value], over_first: Value) -> Value:
+        return geometry.overlap(Box(*first), Box(*second), over_first)[0]
+
+    @staticmethod
+    def gradients(
+        first: Sequence[Value], second: Sequence[Value], over_first: Value, turn: Value, incoming: Value
+    ) -> list[list[Value]]:
+        one, other = geometry.make_box(first, turn), geometry.make_box(second, turn)
+        return geometry.overlap_gradients(one, other, over_first, turn, incoming)
+
+
+def vectors(task: Value, count: Value) -> Iterator[list[Value]]:
+    """Loops over a task's rows, a vector at a time."""
     for first in loop(task * BOXES_PER_TASK, minimum((task + 1) * BOXES_PER_TASK, count), LANES):
         yield lanes_from(first, count)
-
-
-def _read(address: Value, dtype: str, indices: Sequence[Value], turn: Value) -> Box:
-    return geometry.make_box(gather(Pointer(address, dtype), indices, 5), turn)
 
 
 class Tabulation(NamedTuple):
@@ -50,13 +92,13 @@ class Tabulation(NamedTuple):
 
 
 @cpu_kernel(Tabulation)
-def tabulate(dtype: str, reordered: bool) -> Body:
+def tabulate(shapes: type[Shapes], dtype: str, reordered: bool) -> Body:
     def body(task: Value, _: Value, given: Any) -> None:
-        table = Table(given.table, given.length, RotatedBoxes.fields)
-        for indices in _vectors(task, given.length):
+        table = Table(given.table, given.length, shapes.fields)
+        for indices in vectors(task, given.length):
             sources = [Pointer(given.order, "int64")[i] for i in indices] if reordered else indices
-            box = _read(given.boxes, dtype, sources, given.turn)
-            table.put(indices, box, geometry.bounds(box), box.area, given.unbounded != 0)
+            numbers = gather(Pointer(given.boxes, dtype), sources, shapes.width)
+            table.put(indices, *shapes.entry(numbers, given.turn), given.unbounded != 0)
 
     return body
 
@@ -73,19 +115,20 @@ class Aligned(NamedTuple):
 
 
 @cpu_kernel(Aligned)
-def aligned(first_dtype: str, second_dtype: str, backward: bool) -> Body:
+def aligned(shapes: type[Shapes], first_dtype: str, second_dtype: str, backward: bool) -> Body:
     def body(task: Value, _: Value, given: Any) -> None:
         ious, over_first = Pointer(given.ious, first_dtype), given.over_first != 0
-        for indices in _vectors(task, given.length):
-            first = _read(given.first, first_dtype, indices, given.turn)
-            second = _read(given.second, second_dtype, indices, given.turn)
+        for indices in vectors(task, given.length):
+            first = gather(Pointer(given.first, first_dtype), indices, shapes.width)
+            second = gather(Pointer(given.second, second_dtype), indices, shapes.width)
             if backward:
                 incoming = gather(ious, indices, 1)[0]
-                gradients = geometry.overlap_gradients(first, second, over_first, given.turn, incoming)
+                gradients = shapes.gradients(first, second, over_first, given.turn, incoming)
                 scatter(Pointer(given.first_gradient, first_dtype), indices, gradients[0])
                 scatter(Pointer(given.second_gradient, second_dtype), indices, gradients[1])
             else:
-                scatter(ious, indices, geometry.overlap(first, second, over_first)[:1])
+                one, other = (shapes.entry(numbers, given.turn).fields for numbers in (first, second))
+                scatter(ious, indices, [shapes.ratio(one, other, over_first)])
 
     return body
 
@@ -101,10 +144,10 @@ class Pairwise(NamedTuple):
 
 
 @cpu_kernel(Pairwise)
-def pairwise(dtype: str) -> Body:
+def pairwise(row_shapes: type[Shapes], column_shapes: type[Shapes], dtype: str) -> Body:
     def body(task: Value, _: Value, given: Any) -> None:
-        rows = Table(given.row_table, given.rows, RotatedBoxes.fields)
-        columns = Table(given.column_table, given.columns, RotatedBoxes.fields)
+        rows = Table(given.row_table, given.rows, row_shapes.fields)
+        columns = Table(given.column_table, given.columns, column_shapes.fields)
         tiles = (given.columns + TILE - 1) // TILE
         top, left = task // tiles * given.rows_per_task, task % tiles * TILE
         bottom, right = minimum(top + given.rows_per_task, given.rows), minimum(left + TILE, given.columns)
@@ -120,8 +163,7 @@ def pairwise(dtype: str) -> Body:
                 for start in loop(0, queued.value, LANES):
                     places = lanes_from(start, queued.value)
                     i, j = [queued_rows[p] for p in places], [queued_columns[p] for p in places]
-                    first, second = Box(*rows.gather(i)), Box(*columns.gather(j))
-                    ratios = geometry.overlap(first, second, given.over_first != 0)[:1]
+                    ratios = [row_shapes.ratio(rows.gather(i), columns.gather(j), given.over_first != 0)]
                     scatter(ious, [a * given.columns + b for a, b in zip(i, j, strict=True)], ratios)
                 queued.value = simd.constant(0, "int64")
 

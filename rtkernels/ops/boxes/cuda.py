@@ -15,6 +15,7 @@ from rtkernels.runtime.route import Variant
 from rtkernels.runtime.source import C_TYPES
 
 _WORD = 64  # boxes in a tile, and bits in a word of the mask
+Constants = tuple[tuple[str, float], ...]
 
 
 class Plan(NamedTuple):
@@ -26,10 +27,15 @@ class Plan(NamedTuple):
         """One thread for each item."""
         self.kernel.launch(host, blocks_for(items, self.threads), self.threads, *arguments)
 
+    def launch_pairwise(self, host: Host, rows: int, columns: int, *arguments: Any) -> None:
+        """A block for each tile of rows, and a thread for each column."""
+        blocks = blocks_for(rows, _WORD) * blocks_for(columns, self.threads)
+        self.kernel.launch(host, blocks, self.threads, *arguments)
+
 
 @lru_cache(maxsize=256)
-def plan(name: str, variant: Variant, **dtypes: str) -> Plan:
-    """`dtypes` give the kernel's type macros."""
+def plan(name: str, variant: Variant, constants: Constants = (), **dtypes: str) -> Plan:
+    """`constants` are further macros, and `dtypes` give the kernel's type macros."""
     table = launch_table(variant)
     threads = _WORD if name == "nms_sweep" else table["box_threads"]
     words = blocks_for(table["nms_chunk"], _WORD)
@@ -40,6 +46,7 @@ def plan(name: str, variant: Variant, **dtypes: str) -> Plan:
         "QUARTER_TURN": ", ".join(map(repr, rules.QUARTER_TURN)),
         "OWN_ANGLES": rules.OWN_ANGLES,
         "BOUNDS_SLACK": rules.BOUNDS_SLACK,
+        **dict(constants),
     }
     return Plan(Kernel(f"{name}.cu", name, macros, variant), threads, words)
 
@@ -62,24 +69,38 @@ def _pairwise(
     host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array
 ) -> None:
     rows, columns = ious.shape
-    kernel, threads, _ = plan("box_iou_pairwise", host.variant, FIRST_T=first.dtype, SECOND_T=second.dtype)
-    blocks = blocks_for(rows, _WORD) * blocks_for(columns, threads)
-    kernel.launch(host, blocks, threads, first, second, rows, columns, over_first, clockwise, ious)
+    chosen = plan("box_iou_pairwise", host.variant, FIRST_T=first.dtype, SECOND_T=second.dtype)
+    chosen.launch_pairwise(host, rows, columns, first, second, rows, columns, over_first, clockwise, ious)
 
 
 def box_iou(host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array) -> None:
     (_aligned if len(ious.shape) == 1 else _pairwise)(host, first, second, over_first, clockwise, ious)
 
 
-def nms(host: Host, boxes: Array, scores: Array, labels: Array | None, cut: float, clockwise: bool) -> Array:
-    """Sorts, then takes a chunk at a time, so that the mask of overlaps never outgrows one chunk's."""
+def nms(
+    host: Host,
+    boxes: Array,
+    scores: Array,
+    labels: Array | None,
+    cut: float,
+    clockwise: bool,
+    constants: Constants = (),
+    fields: int = 6,
+) -> Array:
+    """Sorts, then takes a chunk at a time, so that the mask of overlaps never outgrows one chunk's.
+
+    `constants` can choose another `Shape` in box_tile.cuh, which is `fields` doubles long.
+    """
     count, label_dtype = boxes.shape[0], "int64" if labels is None else labels.dtype
-    sort = plan("nms_sort", host.variant, BOX_T=boxes.dtype, SCORE_T=scores.dtype, LABEL_T=label_dtype)
-    compare, sweep, suppress = (plan(f"nms_{step}", host.variant) for step in ("mask", "sweep", "suppress"))
+    sort = plan(
+        "nms_sort", host.variant, constants, BOX_T=boxes.dtype, SCORE_T=scores.dtype, LABEL_T=label_dtype
+    )
+    compare, suppress = (plan(name, host.variant, constants) for name in ("nms_mask", "nms_suppress"))
+    sweep = plan("nms_sweep", host.variant)
     chunk = sweep.chunk_words * _WORD
     chunks = blocks_for(count, chunk)
     ranked = (
-        host.empty((count, 6), "float64"),
+        host.empty((count, fields), "float64"),
         host.empty((count, 4), "float32"),
         host.empty((count,), "int64"),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,19 +30,30 @@ OWN_ANGLES = 2.0**20
 BOUNDS_SLACK = 1 + 2.0**-30
 
 
-def _check_boxes(name: str, boxes: Described, device: str) -> None:
-    if len(boxes.shape) != 2 or boxes.shape[1] != 5:
-        raise wrong_shape(name, boxes, "[N, 5]: cx, cy, w, h, radians")
-    expect_floats(name, boxes, device)
-    expect_at_most(f"the number of boxes in {name}", boxes.shape[0], MAX_BOXES)
+class Row(NamedTuple):
+    """The numbers that make one shape."""
+
+    width: int
+    meaning: str
+
+    def check(self, name: str, boxes: Described, device: str) -> None:
+        if len(boxes.shape) != 2 or boxes.shape[1] != self.width:
+            raise wrong_shape(name, boxes, f"[N, {self.width}]: {self.meaning}")
+        expect_floats(name, boxes, device)
+        expect_at_most(f"the number of boxes in {name}", boxes.shape[0], MAX_BOXES)
 
 
-def check_iou(first: Described, second: Described, mode: str, aligned: bool, *_: Any) -> Description:
+BOX = Row(5, "cx, cy, w, h, radians")
+
+
+def check_iou(
+    first: Described, second: Described, mode: str, aligned: bool, *_: Any, row: Row = BOX
+) -> Description:
     expect_choice("mode", mode, MODES)
-    _check_boxes("bboxes1", first, first.device)
-    _check_boxes("bboxes2", second, first.device)
+    row.check("bboxes1", first, first.device)
+    row.check("bboxes2", second, first.device)
     if aligned:
-        expect_shape("bboxes2", second, "with aligned=True that of bboxes1, [N, 5]", first.shape)
+        expect_shape("bboxes2", second, f"with aligned=True that of bboxes1, [N, {row.width}]", first.shape)
     shape = first.shape[:1] if aligned else (first.shape[0], second.shape[0])
     return Description(shape, first.dtype, first.device)
 
@@ -55,9 +66,9 @@ def make_threshold(threshold: Any) -> float:
 
 
 def check_nms(
-    boxes: Described, scores: Described, threshold: float, labels: Described | None, *_: Any
+    boxes: Described, scores: Described, threshold: float, labels: Described | None, *_: Any, row: Row = BOX
 ) -> Description:
-    _check_boxes("dets", boxes, boxes.device)
+    row.check("dets", boxes, boxes.device)
     expect_shape("scores", scores, "[N]", boxes.shape[:1])
     expect_floats("scores", scores, boxes.device)
     if threshold != threshold:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -10,7 +13,7 @@ from rtkernels.ops.boxes.rules import cut_for
 _PAIRS_AT_ONCE = 2**16
 
 
-def _in_float64(tensor: Tensor) -> Tensor:
+def in_float64(tensor: Tensor) -> Tensor:
     return (tensor.cpu() if tensor.is_mps else tensor).double()  # MPS has no float64
 
 
@@ -54,7 +57,7 @@ def _overlap(first: Tensor, second: Tensor, mode: str, clockwise: bool) -> Tenso
 
 
 def box_iou_rotated(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool) -> Tensor:
-    first, second = _in_float64(bboxes1), _in_float64(bboxes2)
+    first, second = in_float64(bboxes1), in_float64(bboxes2)
     if aligned:
         ious = _overlap(first, second, mode, clockwise)
     else:
@@ -63,16 +66,29 @@ def box_iou_rotated(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, 
     return ious.to(bboxes1.dtype).to(bboxes1.device)
 
 
-def nms_rotated(
-    dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | None, clockwise: bool
+def greedy_nms(
+    dets: Tensor,
+    boxes: Tensor,
+    iou: Callable[..., Tensor],
+    scores: Tensor,
+    threshold: float,
+    labels: Tensor | None,
 ) -> Tensor:
-    boxes, cut = _in_float64(dets.detach()), cut_for(threshold, str(dets.dtype).removeprefix("torch."))
+    """`boxes` are `dets` in the form that `iou` takes."""
+    cut = cut_for(threshold, str(dets.dtype).removeprefix("torch."))
     waiting = scores.sort(descending=True, stable=True).indices.to(boxes.device)
     labels = torch.zeros_like(waiting) if labels is None else labels.to(boxes.device).nan_to_num(torch.inf)
     keep = [waiting[:0]]
     while len(waiting):
         best, waiting = waiting[:1], waiting[1:]
         keep.append(best.clone())
-        overlaps = _overlap(boxes[best], boxes[waiting], "iou", clockwise) > cut
+        overlaps = iou(boxes[best], boxes[waiting]) > cut
         waiting = waiting[~(overlaps & (labels[waiting] == labels[best]))]
     return torch.cat(keep).to(dets.device)
+
+
+def nms_rotated(
+    dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | None, clockwise: bool
+) -> Tensor:
+    iou = partial(_overlap, mode="iou", clockwise=clockwise)
+    return greedy_nms(dets, in_float64(dets.detach()), iou, scores, threshold, labels)

@@ -1,0 +1,78 @@
+"""Quadrilaterals and point sets, and the two callers of theirs that insist on a GPU."""
+
+from __future__ import annotations
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from rtkernels import _api
+from rtkernels.compat._boundary import replacing
+
+
+def _corners(rows: Tensor) -> Tensor:
+    """mmrotate's mAP leaves the scores attached, mmcv's NMS the labels, and no rows may come in any shape."""
+    if rows.dim() == 2 and rows.shape[1] >= 8:
+        return rows.detach()[:, :8]
+    return rows if rows.numel() else rows.reshape(0, 8)
+
+
+def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
+    mode = "iof" if mode_flag else "iou"
+    ious.copy_(_api.box_iou_quadri(_corners(bboxes1), _corners(bboxes2), mode, aligned).flatten())
+
+
+def nms_quadri(
+    dets: Tensor, scores: Tensor, order: Tensor, dets_sorted: Tensor, iou_threshold: float, multi_label: bool
+) -> Tensor:
+    # mmcv suppresses across labels, and a model must give the detections that it gave there.
+    return _api.nms_quadri(_corners(dets), scores.detach(), iou_threshold)[1]
+
+
+def convex_iou(pointsets: Tensor, polygons: Tensor, ious: Tensor) -> None:
+    ious.copy_(_api._convex_iou(pointsets.detach(), _corners(polygons)))
+
+
+def convex_giou(pointsets: Tensor, polygons: Tensor, output: Tensor) -> None:
+    output.copy_(_api._convex_giou(pointsets.detach(), _corners(polygons)))
+
+
+def min_area_polygons(pointsets: Tensor, polygons: Tensor) -> None:
+    polygons.copy_(_api._min_area_polygons(pointsets.detach()))
+
+
+def _points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
+    """In place of mmcv's, which in some releases allocates its result with `.cuda()`."""
+    return _api._points_in_polygons(points.detach(), polygons.detach()).float()
+
+
+def points_in_polygons_forward(points: Tensor, polygons: Tensor, output: Tensor) -> None:
+    output.copy_(_points_in_polygons(points, polygons))
+
+
+class _IgnoreCuda(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is Tensor.cuda else func(*args, **(kwargs or {}))
+
+
+def _adjust_loss(module: ModuleType) -> None:
+    """SASM's loss calls `.cuda()` on two terms that are already on its inputs' device."""
+    loss = module.BCConvexGIoULossFuction
+    forward = getattr(loss.forward, "__wrapped__", loss.forward)
+
+    @functools.wraps(forward)
+    def staying(*arguments: Any) -> Any:
+        with _IgnoreCuda():
+            return forward(*arguments)
+
+    loss.forward = staticmethod(staying)
+
+
+FUNCTIONS = (box_iou_quadri, nms_quadri, convex_iou, convex_giou, min_area_polygons, points_in_polygons_forward)
+ADJUSTMENTS = {
+    "mmcv.ops.points_in_polygons": replacing(points_in_polygons=_points_in_polygons),
+    "mmrotate.models.losses.convex_giou_loss": _adjust_loss,
+}

@@ -1,0 +1,94 @@
+"""IoU of quadrilaterals: its cases, workloads and peers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rtkernels.testing import rows
+from rtkernels.testing.calls import Call
+from rtkernels.testing.cases import Case
+from rtkernels.testing.operators.iou import rotated_boxes
+from rtkernels.testing.record import Kernels, Record
+from rtkernels.testing.timing import Contest
+
+
+def crowded_points(count: int, points: int, case: Case, random: torch.Generator, among: int = 0) -> Tensor:
+    """[count, 2 * points], crowded enough that many overlap. As quadrilaterals they come in both windings:
+    convex, concave, and with sides that cross. At the borders a few have no area, or are not finite."""
+    centres = torch.rand(count, 1, 2, generator=random) * 2 * math.sqrt(among or count)
+    spots = centres + 16 * torch.rand(count, points, 2, generator=random)
+    if case.placement != "inside":
+        spots[1::7, :, 0], spots[3::7], spots[5::7, 0, 1], spots[6::14, -1, 0] = 9, 8, math.nan, math.inf
+    return spots.flatten(1).to(case.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overlap(Case):
+    varying = "columns", "rows"
+
+    rows: int = 5
+    columns: int = 3
+    mode: str = "iou"
+    aligned: bool = False
+
+    def build(self, random: torch.Generator) -> Call:
+        counts = self.rows, self.rows if self.aligned else self.columns
+        shapes = [crowded_points(count, 4, self, random, among=self.aligned) for count in counts]
+        return RECORD.call("box_iou_quadri", *shapes, self.mode, self.aligned)
+
+
+def quadrilaterals(count: int, seed: int = 0, overlapping: bool = False) -> Tensor:
+    """The corners of `rotated_boxes`, each moved by up to a tenth of the sides, which leaves them convex."""
+    x, y, width, height, angle = rotated_boxes(count, seed=seed, overlapping=overlapping).T[..., None]
+    shifts = torch.rand(2, count, 4, generator=torch.Generator().manual_seed(seed + 100)) * 0.2 - 0.1
+    u, v = torch.tensor([[-0.5, 0.5, 0.5, -0.5], [-0.5, -0.5, 0.5, 0.5]])[:, None] + shifts
+    corners = torch.complex(x, y) + torch.complex(u * width, v * height) * torch.exp(1j * angle)
+    return torch.view_as_real(corners).flatten(1)
+
+
+def _pairs(overlapping: bool = False) -> Call:
+    return RECORD.call("box_iou_quadri", *(quadrilaterals(2048, seed, overlapping) for seed in range(2)))
+
+
+def _contest(device: str, overlapping: bool = False) -> Contest:
+    call = _pairs(overlapping).on(device)
+    contenders = {"rtkernels": call.runner(False)}
+    if mmcv := rows.compiled_mmcv():
+        contenders["mmcv"] = call.runner(False, mmcv.box_iou_quadri)
+    return Contest(contenders, 1e-3)
+
+
+RECORD: Record = Record(
+    name="quadri_iou",
+    functions={"box_iou_quadri": ()},
+    gradient_flags={"aligned": ("bboxes1", "bboxes2")},
+    cases=[
+        Overlap(quick=True),
+        Overlap(aligned=True, rows=40, quick=True),
+        Overlap(topic="borders", rows=15, columns=9, placement="borders", quick=True),
+        Overlap(topic="borders", rows=35, aligned=True, placement="borders", mode="iof", quick=True),
+        Overlap(topic="empty inputs", rows=0, quick=True),
+        Overlap(topic="odd sizes", rows=67, columns=131, mode="iof", quick=True),
+        Overlap(topic="thread order", rows=67, columns=35, order=7, quick=True),
+        Overlap(topic="other dtypes", dtype=torch.float64, rows=20),
+    ],
+    examples=[Overlap(rows=7, aligned=True)],
+    workloads={"quadri-iou": _pairs},
+    suite="boxes",
+    rows=lambda device: {
+        "quadri iou scattered": partial(_contest, device),
+        "quadri iou overlapping": partial(_contest, device, overlapping=True),
+    },
+    kernels=Kernels(
+        package="polygons",
+        passes={name: name for name in ("quadri_iou", "quadri_iou_backward")},
+        files="polygon_iou_*.cu",
+        launch_prefixes=("box_",),
+        typical=[Overlap(), Overlap(aligned=True)],
+    ),
+)

@@ -1,0 +1,160 @@
+"""Quadrilaterals and point sets. Polygons are [..., corners, 2], and are clipped to triangles."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from rtkernels.ops.polygons.rules import CLEARLY_LESS
+from rtkernels.torch.reference.boxes import greedy_nms, in_float64
+
+_PAIRS_AT_ONCE = 2**14
+
+
+def _points(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Which rows are finite; and their points, all 0 in the other rows."""
+    finite = rows.isfinite().all(-1).to(in_float64(rows).device)
+    return finite, torch.where(finite[:, None], in_float64(rows), 0).unflatten(-1, (rows.shape[1] // 2, 2))
+
+
+def _like(result: Tensor, given: Tensor) -> Tensor:
+    return result.to(given.dtype).to(given.device)
+
+
+def _cross(a: Tensor, b: Tensor) -> Tensor:
+    return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+
+
+def _steps(polygon: Tensor) -> Tensor:
+    return polygon.roll(-1, -2) - polygon
+
+
+def _signed_area(polygon: Tensor) -> Tensor:
+    return _cross(polygon - polygon[..., :1, :], _steps(polygon)).sum(-1) / 2
+
+
+def _quadrilaterals(rows: Tensor) -> Tensor:
+    """One whose sides cross becomes the convex one with the same corners."""
+    corners = _points(rows)[1]
+    turns = _cross(_steps(corners).roll(1, -2), _steps(corners)).sign()
+    flips = (turns * turns.roll(-1, -1) < 0)[..., None, None]  # from one end of each side to the other
+    corners = torch.where(flips[:, 0] & flips[:, 2], corners[:, [0, 2, 1, 3]], corners)
+    return torch.where(flips[:, 1] & flips[:, 3], corners[:, [0, 1, 3, 2]], corners)
+
+
+def _hulls(points: Tensor) -> Tensor:
+    """From the corner with the least y, then x, which also fills the places that are left."""
+    steps = points.detach()[:, None] - points.detach()[:, :, None]  # [set, from, to]
+    is_first = ~(steps == 0).all(-1).tril(-1).any(-1)
+    edge, other = steps[:, :, :, None], steps[:, :, None]
+    side, along, length = _cross(edge, other), (edge * other).sum(-1), edge.square().sum(-1)
+    supports = ((side > 0) | ((side == 0) & (along >= 0) & (along <= length))) & (length > 0)
+    angles = torch.atan2(steps[..., 1], steps[..., 0]) % (2 * math.pi)
+    angles, order = angles.where(supports.all(-1) & is_first[..., None], math.inf).amin(-1).sort(stable=True)
+    return points.gather(1, order.where(angles.isfinite(), order[:, :1])[..., None].expand_as(points))
+
+
+def _clip(polygon: Tensor, start: Tensor, step: Tensor) -> Tensor:
+    """Cuts a polygon to one side of a line, sliding both ends of each edge along it: twice the points."""
+    ends = torch.stack([polygon, polygon.roll(-1, -2)], -2)
+    start, step = start[..., None, None, :], step[..., None, None, :]
+    depth = _cross(step, ends - start)
+    drop = depth - depth.flip(-1)
+    slide = (depth.clamp(max=0) / torch.where(drop == 0, torch.inf, drop)).clamp(0, 1)
+    # An edge that lies wholly outside is then laid on the line.
+    outside = (depth - slide * drop).clamp(max=0) / step.square().sum(-1).where((step != 0).any(-1), 1)
+    inwards = torch.stack([-step[..., 1], step[..., 0]], -1)
+    return (ends + slide[..., None] * (ends.flip(-2) - ends) - outside[..., None] * inwards).flatten(-3, -2)
+
+
+def _shared_area(polygon: Tensor, quadrilateral: Tensor) -> Tensor:
+    """Of those that broadcast."""
+    polygon, quadrilateral = polygon - quadrilateral[..., :1, :], quadrilateral - quadrilateral[..., :1, :]
+    # A triangle with no area has no gradient, so cut along the diagonal that leaves the larger ones.
+    turns = _cross(_steps(quadrilateral).roll(1, -2), _steps(quadrilateral)).abs()
+    other_diagonal = turns[..., ::2].amin(-1) > turns[..., 1::2].amin(-1)
+    quadrilateral = torch.where(other_diagonal[..., None, None], quadrilateral.roll(1, -2), quadrilateral)
+    shared = noise = polygon.new_zeros(())
+    for triangle in (quadrilateral[..., :3, :], quadrilateral[..., [2, 3, 0], :]):
+        winding, part = _signed_area(triangle).sign(), polygon
+        for start, step in zip(triangle.unbind(-2), _steps(triangle).unbind(-2), strict=True):
+            part = _clip(part, start, step * winding[..., None])
+        shared = shared + _signed_area(part) * winding
+        noise = noise + _steps(part).abs().sum((-1, -2)) * part.abs().amax((-1, -2)) * 2.0**-50
+    shared = shared * _signed_area(polygon).sign() * _signed_area(quadrilateral).sign()
+    return torch.where(shared > noise, shared, 0)
+
+
+def _over(part: Tensor, whole: Tensor) -> Tensor:
+    return part / torch.where(whole > 0, whole, torch.inf)
+
+
+def _overlap(first: Tensor, second: Tensor, mode: str = "iou") -> Tensor:
+    shared, area1, area2 = _shared_area(first, second), _signed_area(first).abs(), _signed_area(second).abs()
+    ratio = _over(shared, area1 if mode == "iof" else area1 + area2 - shared)
+    return ratio - (ratio - 1).clamp(min=0).detach()
+
+
+def _bands(rows: Tensor, columns: int) -> tuple[Tensor, ...]:
+    return rows.split(max(1, _PAIRS_AT_ONCE // max(1, columns)))
+
+
+def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool) -> Tensor:
+    first, second = _quadrilaterals(bboxes1), _quadrilaterals(bboxes2)
+    if aligned:
+        return _like(_overlap(first, second, mode), bboxes1)
+    bands = _bands(first, len(second))
+    return _like(torch.cat([_overlap(band[:, None], second, mode) for band in bands]), bboxes1)
+
+
+def nms_quadri(dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | None) -> Tensor:
+    return greedy_nms(dets, _quadrilaterals(dets.detach()), _overlap, scores, threshold, labels)
+
+
+def convex_iou(pointsets: Tensor, polygons: Tensor) -> Tensor:
+    second = _quadrilaterals(polygons.detach())
+    bands = _bands(_points(pointsets.detach())[1], len(second))
+    return _like(torch.cat([_overlap(_hulls(band)[:, None], second) for band in bands]), pointsets)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def convex_giou(pointsets: Tensor, polygons: Tensor) -> Tensor:
+    (finite, points), target = _points(pointsets.detach()), _quadrilaterals(polygons.detach())
+    hull, cover = _hulls(points.requires_grad_()), _hulls(torch.cat([points, target], 1))
+    shared = _shared_area(hull, target)
+    union = _signed_area(hull) + _signed_area(target).abs() - shared
+    giou = _over(shared, union) + _over(union, _signed_area(cover)) - 1
+    results = torch.cat([torch.autograd.grad(giou.sum(), points)[0].flatten(1), giou.detach()[:, None]], 1)
+    return _like(results.where((finite & _points(polygons)[0])[:, None], math.nan), pointsets)
+
+
+def min_area_polygons(pointsets: Tensor) -> Tensor:
+    finite, points = _points(pointsets.detach())
+    hull = torch.view_as_complex(_hulls(points))
+    steps = hull.roll(-1, 1) - hull
+    axes = torch.exp(1j * (steps.angle() % (math.pi / 2)))
+    turned = torch.view_as_real((hull - hull[:, :1])[:, None] / axes[..., None])  # [set, edge, corner]
+    low, high = turned.amin(2), turned.amax(2)
+    areas = (high - low).prod(-1).where(steps != 0, math.inf)
+    best = (areas * CLEARLY_LESS <= areas.amin(1, keepdim=True)).int().argmax(1, keepdim=True)
+    (left, top), (right, bottom) = low.unbind(-1), high.unbind(-1)
+    corners = torch.complex(
+        torch.stack([right, left, left, right], -1), torch.stack([top, top, bottom, bottom], -1)
+    )
+    chosen = (corners * axes[..., None]).take_along_dim(best[..., None], 1)[:, 0] + hull[:, :1]
+    return _like(torch.view_as_real(chosen).flatten(1).where(finite[:, None], math.nan), pointsets)
+
+
+def points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
+    """Seen from inside, the outline makes a whole turn."""
+    (finite, spots), outlines = _points(points.detach()), _quadrilaterals(polygons.detach())
+    results = []
+    for band in _bands(spots, len(outlines)):
+        rays = outlines - band[:, None]
+        cross, dot = _cross(rays, rays.roll(-1, -2)), (rays * rays.roll(-1, -2)).sum(-1)
+        on_outline = ((cross == 0) & (dot <= 0)).any(-1)
+        results.append((torch.atan2(cross, dot).sum(-1).abs() > math.pi) & ~on_outline)
+    return _like(torch.cat(results) & finite[:, None], points)
