@@ -19,6 +19,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from rtkernels.compat._dota import find_polyiou
 from rtkernels.compat._import_hooks import HookedLoader, Step, find_elsewhere, is_stand_in, stand_in_spec
 
 
@@ -81,6 +82,8 @@ class _Finder:
         if name in _EXTENSIONS:
             real = None if self.force else self._find_real(name, path)
             return real or stand_in_spec(name, _EXTENSIONS[name])
+        if name.rpartition(".")[2] == "polyiou":
+            return find_polyiou(name, path, self.force)
         if name == "detectron2._C" or name.endswith(".detectron2._C"):
             if self.force:
                 raise ModuleNotFoundError(
@@ -101,7 +104,7 @@ class _Finder:
             return _lazy("_research", "adjust_groundingdino")
         if self.transformers and _TRANSFORMERS_MODELING.fullmatch(name):
             return _lazy("_transformers", "patch_modeling_file")
-        if name.startswith("mmcv.ops."):
+        if name.startswith(("mmcv.ops.", "mmrotate.models.losses.")):
             return _adjust_mmcv
         return _MENDED.get(name)
 

@@ -141,6 +141,14 @@ CALLS = {
         lambda a, b: rtkernels.box_iou_rotated(a, b, "iof", True, False),
         lambda n: (boxes(n), boxes(n)),
     ),
+    "quadri_iof": (
+        lambda a, b: rtkernels.box_iou_quadri(a, b, "iof", True),
+        lambda n: (torch.rand(n, 8), torch.rand(n, 8)),
+    ),
+    "quadri_nms": (
+        lambda dets, scores, labels: rtkernels.nms_quadri(dets, scores, 0.1, labels)[0],
+        lambda n: (torch.rand(3 * n, 8), torch.rand(3 * n), torch.arange(3 * n) % 2),
+    ),
     "nms": (
         lambda dets, scores, labels: rtkernels.nms_rotated(dets, scores, 0.1, labels)[0],
         lambda n: (boxes(3 * n), torch.rand(3 * n), torch.arange(3 * n) % 2),

@@ -71,7 +71,14 @@ def _adjust_loss(module: ModuleType) -> None:
     loss.forward = staticmethod(staying)
 
 
-FUNCTIONS = (box_iou_quadri, nms_quadri, convex_iou, convex_giou, min_area_polygons, points_in_polygons_forward)
+FUNCTIONS = (
+    box_iou_quadri,
+    nms_quadri,
+    convex_iou,
+    convex_giou,
+    min_area_polygons,
+    points_in_polygons_forward,
+)
 ADJUSTMENTS = {
     "mmcv.ops.points_in_polygons": replacing(points_in_polygons=_points_in_polygons),
     "mmrotate.models.losses.convex_giou_loss": _adjust_loss,

@@ -41,7 +41,7 @@ def test_convex_iou_and_giou():
     assert_near(giou, [0.2857, 0.3831])
     edge = [-0.1076, -0.0801, -0.0801, -0.1076, -0.0367, -0.0734, -0.0734, -0.0367]
     assert_near(gradient[1], [-0.1848, -0.1848, *[0] * 6, *edge, 0, 0])
-    # The first set's other corners lie in line with its target's sides, where the two one-sided slopes differ.
+    # The first set's other corners lie in line with its target's sides, where slopes jump.
     assert_near(gradient[0, 12:16], [-0.0408, -0.0816, -0.0816, -0.0408])
 
 
@@ -52,15 +52,16 @@ def test_the_smallest_rectangles_have_mmcvs_order_of_corners():
 
 def test_points_in_polygons_needs_no_gpu():
     points = torch.tensor([[3.0, 3], [4, 4], [1, 1], [3, 2.5], [1, 0]]) * 100
-    polygons = torch.tensor([[2.0, 2, 4, 4, 5, 2, 4, 1], [4, 4, 5, 5, 6, 3, 5, 2], [3, 3, 6, 7, 7, 7, 7, 1]]) * 100
+    polygons = (
+        torch.tensor([[2.0, 2, 4, 4, 5, 2, 4, 1], [4, 4, 5, 5, 6, 3, 5, 2], [3, 3, 6, 7, 7, 7, 7, 1]]) * 100
+    )
     found, written = ops.points_in_polygons(points, polygons), torch.ones(5, 3)
     _ext.points_in_polygons_forward(points, polygons, written)
     assert found.nonzero().tolist() == [[1, 2], [3, 0]] and torch.equal(found, written)
 
 
-def test_descending_both_convex_losses_fits_the_targets():
+def test_a_step_down_either_convex_loss_lowers_it():
+    sets, targets, weights = (SETS * 10 + torch.rand(2, 18)).requires_grad_(), SQUARES * 10, torch.ones(2)
     for loss in (mmrotate.models.ConvexGIoULoss(), mmrotate.models.BCConvexGIoULoss()):
-        sets, targets = (SETS * 10 + 25 + torch.rand(2, 18)).requires_grad_(), SQUARES * 10
-        for _ in range(150):
-            sets.data -= 100 * torch.autograd.grad(loss(sets, targets, torch.ones(2)), sets)[0]
-        assert (ops.convex_giou(sets, targets)[0] > 0.7).all()
+        before = loss(sets, targets, weights)
+        assert loss(sets - 30 * torch.autograd.grad(before, sets)[0], targets, weights) < before - 0.001

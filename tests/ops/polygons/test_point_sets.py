@@ -24,19 +24,27 @@ def run(function, device, *rows):
 def shapelys_giou(sets, targets):
     first, second = hulls(sets), outlines(targets)
     union = shapely.area(first) + shapely.area(second) - shapely.area(shapely.intersection(first, second))
-    return ratios(first, second) + torch.from_numpy(union / shapely.area(hulls(torch.cat([sets, targets], 1)))) - 1
+    return (
+        ratios(first, second)
+        + torch.from_numpy(union / shapely.area(hulls(torch.cat([sets, targets], 1))))
+        - 1
+    )
 
 
 @pytest.mark.parametrize("rows", [random_rows, lattice_rows])
 def test_iou_and_giou_match_shapely(anywhere, rows):
     sets, targets = rows(50, 9), rows(50)
-    assert_near(run(_api._convex_iou, anywhere, sets, targets), ratios(hulls(sets)[:, None], outlines(targets)))
+    assert_near(
+        run(_api._convex_iou, anywhere, sets, targets), ratios(hulls(sets)[:, None], outlines(targets))
+    )
     assert_near(run(_api._convex_giou, anywhere, sets, targets)[:, -1], shapelys_giou(sets, targets))
 
 
 def test_rounding_among_points_in_line_loses_no_area(device):
     sets, around = nearly_in_line(2000, 9), torch.tensor([[-5.0, -5, 5, -5, 5, 5, -5, 5]]).double()
-    assert_near(run(_api._convex_iou, device, sets, around)[:, 0], torch.from_numpy(shapely.area(hulls(sets))) / 100)
+    assert_near(
+        run(_api._convex_iou, device, sets, around)[:, 0], torch.from_numpy(shapely.area(hulls(sets))) / 100
+    )
 
 
 def test_the_giou_gradient_matches_shapelys_differences(anywhere):
@@ -59,7 +67,9 @@ def test_the_rectangle_is_the_smallest_and_covers_the_set(anywhere, rows):
     sets = rows(80, 9)
     sets[0], sets[1] = 3, torch.arange(9).repeat_interleave(2)
     found = run(_api._min_area_polygons, anywhere, sets)
-    areas = [torch.from_numpy(shapely.area(x)) for x in (hulls(found), shapely.oriented_envelope(hulls(sets)))]
+    areas = [
+        torch.from_numpy(shapely.area(x)) for x in (hulls(found), shapely.oriented_envelope(hulls(sets)))
+    ]
     assert_near(*areas, 1e-9)
     assert shapely.covers(shapely.buffer(hulls(found), 1e-9), hulls(sets)).all()
     sides = found.unflatten(1, (4, 2)).diff(dim=1)
@@ -70,7 +80,9 @@ def test_the_rectangle_is_the_smallest_and_covers_the_set(anywhere, rows):
 def test_far_from_the_origin_nothing_changes(device):
     sets, targets = ((random_rows(30, points) * 64).round() / 64 for points in (9, 4))
     for function in (_api._convex_iou, _api._convex_giou):
-        assert torch.equal(run(function, device, sets + 1e9, targets + 1e9), run(function, device, sets, targets))
+        assert torch.equal(
+            run(function, device, sets + 1e9, targets + 1e9), run(function, device, sets, targets)
+        )
     rectangles = [run(_api._min_area_polygons, device, sets + offset) - offset for offset in (0, 1e9)]
     assert_near(*rectangles, 2e-7)
 
@@ -78,7 +90,10 @@ def test_far_from_the_origin_nothing_changes(device):
 def test_a_set_that_is_not_finite_gives_nan_or_no_overlap(anywhere):
     sets, targets = random_rows(3, 9, spread=1), random_rows(3, spread=1)
     sets[0, 5], sets[1, 0] = math.nan, math.inf
-    for found in (run(_api._convex_giou, anywhere, sets, targets), run(_api._min_area_polygons, anywhere, sets)):
+    for found in (
+        run(_api._convex_giou, anywhere, sets, targets),
+        run(_api._min_area_polygons, anywhere, sets),
+    ):
         assert found[:2].isnan().all() and found[2].isfinite().all()
     assert not run(_api._convex_iou, anywhere, sets, targets)[:2].any()
 

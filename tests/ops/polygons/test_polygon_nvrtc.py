@@ -9,7 +9,10 @@ from rtkernels.runtime.route import BUILT_IN
 
 KERNELS = [
     *(("polygon_iou_pairwise", corners) for corners in (1, 4, 9)),
-    *((name, 4) for name in ("polygon_iou_aligned", "polygon_iou_backward", "nms_sort", "nms_mask", "nms_suppress")),
+    *(
+        (name, 4)
+        for name in ("polygon_iou_aligned", "polygon_iou_backward", "nms_sort", "nms_mask", "nms_suppress")
+    ),
     *((name, 9) for name in ("polygon_set_giou", "polygon_set_rectangle")),
 ]
 

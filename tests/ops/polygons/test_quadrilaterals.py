@@ -62,7 +62,9 @@ def test_far_from_the_origin_nothing_changes(anywhere, offset):
 
 
 def test_itself_in_any_order_and_what_it_contains_give_exactly_one(device):
-    rows = torch.cat([random_rows(100) * 1.1 + 1e5, corners_of(rotated_boxes(100) * torch.tensor([1, 1, 1, 1e-6, 1]))])
+    rows = torch.cat(
+        [random_rows(100) * 1.1 + 1e5, corners_of(rotated_boxes(100) * torch.tensor([1, 1, 1, 1e-6, 1]))]
+    )
     reordered = rows.unflatten(1, (4, 2)).flip(1).roll(2, 1).flatten(1)
     assert (iou(device, rows, rows, "iou", True) == 1).all()
     assert_near(iou(device, rows[:100], reordered[:100], "iou", True), torch.ones(100))
@@ -71,7 +73,9 @@ def test_itself_in_any_order_and_what_it_contains_give_exactly_one(device):
 
 def test_rectangles_agree_with_rotated_boxes(device):
     boxes = rotated_boxes(200).double()
-    assert_near(iou(device, corners_of(boxes), corners_of(boxes)), rtkernels.box_iou_rotated(boxes, boxes), 1e-12)
+    assert_near(
+        iou(device, corners_of(boxes), corners_of(boxes)), rtkernels.box_iou_rotated(boxes, boxes), 1e-12
+    )
 
 
 def test_what_is_not_finite_or_has_no_area_overlaps_nothing(anywhere):
@@ -80,7 +84,9 @@ def test_what_is_not_finite_or_has_no_area_overlaps_nothing(anywhere):
     assert not iou(anywhere, rows, torch.cat([rows, SQUARE])).any()
     leaves = [x.to(anywhere).requires_grad_() for x in (rows, SQUARE.repeat(4, 1))]
     for order in (leaves, leaves[::-1]):
-        assert not any(x.any() for x in torch.autograd.grad(box_iou_quadri(*order, aligned=True).sum(), leaves))
+        assert not any(
+            x.any() for x in torch.autograd.grad(box_iou_quadri(*order, aligned=True).sum(), leaves)
+        )
 
 
 def test_gradients_at_shared_edges_are_the_mean_of_both_sides(device):
@@ -110,7 +116,11 @@ def test_a_wrong_width_is_named():
 
 @pytest.mark.parametrize(("threshold", "classes"), [(0, 1), (0.15, 2), (-1, 3)])
 def test_nms_matches_greedy_on_shapely(anywhere, threshold, classes):
-    rows, scores, labels = random_rows(90, spread=30).float(), torch.randint(9, (90,)).float(), torch.randint(classes, (90,))
+    rows, scores, labels = (
+        random_rows(90, spread=30).float(),
+        torch.randint(9, (90,)).float(),
+        torch.randint(classes, (90,)),
+    )
     expected = greedy(ratios(outlines(rows)[:, None], outlines(rows)), scores, threshold, labels)
     dets, keep = nms_quadri(rows.to(anywhere), scores.to(anywhere), threshold, labels.to(anywhere))
     assert keep.tolist() == expected
@@ -124,7 +134,7 @@ def test_nms_keeps_a_pair_at_exactly_the_threshold(anywhere):
 
 def test_nms_across_chunks():
     rows, scores = random_rows(150, spread=40).float(), torch.rand(150)
-    with route.choose(f"emulator:{SMALL_CHUNKS}"):
+    with rtkernels.backend("emulator"), route.choose(variant=SMALL_CHUNKS):
         keep = nms_quadri(rows, scores, 0.1)[1]
     assert torch.equal(keep, nms_quadri(rows, scores, 0.1)[1])
 
