@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from rtkernels.lab._resources import Resources, has_nvrtc
 from rtkernels.lab._results import Results, Row
 from rtkernels.lab._variant import Variant
 from rtkernels.runtime import route
-from rtkernels.runtime.launch import Kernel
+from rtkernels.runtime.launch import CompileError, Kernel
 from rtkernels.testing.calls import Call
 from rtkernels.testing.cases import Case
 from rtkernels.testing.operators import record_of
@@ -53,9 +54,10 @@ class _Race:
     def _describe_kernels(self, row: Row, kernels: list[Kernel]) -> None:
         row.emulated = True
         if has_nvrtc():
-            reports = Resources(kernels, None, {}).values()
-            row.registers = max(report.registers for report in reports)
-            row.spill_bytes = max(report.spill_bytes for report in reports)
+            with suppress(CompileError):  # NVRTC may lack a header too
+                reports = Resources(kernels, None, {}).values()
+                row.registers = max(report.registers for report in reports)
+                row.spill_bytes = max(report.spill_bytes for report in reports)
 
     def enter(self, name: str, candidate: Candidate | Exception, is_baseline: bool = False) -> None:
         self.rows.append(row := Row(self.label, name))
@@ -64,7 +66,9 @@ class _Race:
             return
         if not is_baseline:
             cases = [case for case in self.cases if candidate.ours or case.topic != "empty inputs"]
-            if failure := examine(candidate, cases, gradients=candidate.ours or self.backward).failure:
+            report = examine(candidate, cases, gradients=candidate.ours or self.backward)
+            row.checked = report.checked
+            if failure := report.failure:
                 row.problem = f"{failure.kind}: {failure.message}"
                 return
         if kernels := self._emulated(candidate):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -17,7 +18,7 @@ from rtkernels.lab._variant import Variant
 from rtkernels.runtime import route
 from rtkernels.testing.backends import status
 from rtkernels.testing.cases import Case
-from rtkernels.testing.verify import Failure, Verifier
+from rtkernels.testing.verify import NOT_EMULATED, Failure, Verifier
 
 _status = cache(status)
 _ODD_SIZES = (3, 31, 32, 33, 255, 256, 257, 1025)
@@ -32,10 +33,14 @@ class _Stage(NamedTuple):
 
 @dataclass(repr=False)
 class Report(Tabular):
-    """True if every case passed. Else `failure` has the `kind`, `message` and `inputs` of the smallest."""
+    """True unless a case failed. Then `failure` has the `kind`, `message` and `inputs` of the smallest.
+
+    `checked` is false if the emulator lacks something that the kernel uses, and there is no GPU to run it.
+    """
 
     name: str
     failure: Failure | None = None
+    checked: bool = True
     _outcomes: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # by stage, then topic
     _remarks: list[str] = field(default_factory=list)
 
@@ -46,6 +51,8 @@ class Report(Tabular):
         def cell(outcomes: list[str]) -> str:
             if "failed" in outcomes:
                 return "FAILS"
+            if "not checked" in outcomes:
+                return "not checked"
             passed = outcomes.count("passed")
             return f"{passed} of {len(outcomes)} pass" if passed else "not run" if outcomes else ""
 
@@ -54,7 +61,8 @@ class Report(Tabular):
             [topic, *(cell(stage.get(topic, [])) for stage in self._outcomes.values())] for topic in topics
         ]
         footnote = "\n".join([*([str(self.failure)] if self.failure else []), *self._remarks])
-        return Table(f"{self.name} {'passes' if self else 'FAILS'}", ["", *self._outcomes], rows, footnote)
+        verdict = "FAILS" if not self else "passes" if self.checked else "is not checked"
+        return Table(f"{self.name} {verdict}", ["", *self._outcomes], rows, footnote)
 
 
 def _bounds_checked(function: Any) -> Any:
@@ -121,8 +129,12 @@ def examine(
                 outcomes.append("not run")
     if not plan:
         raise ValueError(f"none of the cases suits both {candidate.name} and its reference")
+    emulated = True
     with route.choose("auto", ""), progress(plan, f"checking {candidate.name}") as steps:
         for stage, case, outcomes, slot in steps:
+            if stage.backend == "emulator" and not emulated:
+                outcomes[slot] = "not checked"
+                continue
             try:
                 report.failure = _run_case(stage, case, tolerance)
             except Exception as error:
@@ -130,6 +142,11 @@ def examine(
                     raise
                 remark = f"The reference does not take empty inputs ({type(error).__name__})."
                 report._remarks += [remark] * (remark not in report._remarks)
+                continue
+            if report.failure and report.failure.kind == NOT_EMULATED:
+                report._remarks.append(f"Not checked in the emulator: {report.failure.message}")
+                report.failure, emulated, outcomes[slot] = None, False, "not checked"
+                report.checked = any(other.backend == "cuda" for other in stages)
                 continue
             outcomes[slot] = "failed" if report.failure else "passed"
             if report.failure:
@@ -168,7 +185,7 @@ def check(
         tolerance: the error allowed, as a share of the largest result.
 
     Returns:
-        A report, which is true if all is well. A faulty kernel is a failure in it, not an exception.
+        A report, which is true unless a case failed. A faulty kernel is a failure in it, not an exception.
     """
     candidate = Candidate(variant, reference)
     if not candidate.records and (reference is None or inputs is None):
@@ -183,4 +200,7 @@ def check(
     else:
         workloads = workloads_for(inputs, candidate.records, candidate.operator)
         cases = [Given(topic=label, given=call) for label, calls in workloads.items() for call in calls]
-    return examine(candidate, cases, tolerance)
+    report = examine(candidate, cases, tolerance)
+    if not report.checked:  # or `assert report` in a script would pass in silence
+        warnings.warn(f"{report.name} is not checked: it needs a GPU. Its report says why.", stacklevel=2)
+    return report

@@ -57,6 +57,15 @@ def _dimensions(name: str, value: Any) -> tuple[int, ...]:
     return sizes
 
 
+def _aligned(host: Host, array: Array, vector: int) -> Array:
+    """Contiguous, and at an address that suits vectors of that many elements."""
+    if array.address % (vector * array.itemsize) == 0:
+        return host.dense(array)
+    copy = host.empty(array.shape, array.dtype)
+    host.copy(copy, array)
+    return copy
+
+
 class Arguments:
     """One call's arguments by name, with arrays as `Array`s, and the host that those share."""
 
@@ -151,7 +160,10 @@ class Launcher:
         for parameter, array in zip(self._parameters, given, strict=True):
             if parameter.name in self._written and array is not None and array.read_only:
                 raise TypeError(f"{self.name}, argument {parameter.name}: got a read-only array to write to")
-        dense = [host.dense(x) if isinstance(x, Array) else x for x in given]
+        dense = [
+            _aligned(host, x, parameter.vector) if isinstance(x, Array) else x
+            for parameter, x in zip(self._parameters, given, strict=True)
+        ]
         try:
             arguments.kernel.launch(host, *shape, *dense, shared_bytes=shared_bytes)
         except (launch.CompileError, KernelFault) as error:

@@ -11,8 +11,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from rtkernels.lab._display import Table, Tabular
-from rtkernels.lab._sources import explained
+from rtkernels.lab._sources import MISSING_CRT, explained
 from rtkernels.runtime import cuda, emulator, nvrtc
+from rtkernels.runtime.emulator.lacks import NotEmulated
 from rtkernels.runtime.launch import CompileError, Kernel
 
 _reports: WeakKeyDictionary[Kernel, dict[int, nvrtc.Report]] = WeakKeyDictionary()
@@ -64,12 +65,18 @@ class Resources(Tabular, dict[str, nvrtc.Report]):
 
 
 def compile_now(kernels: Iterable[Kernel], edited: Mapping[str, str]) -> None:
-    """With NVRTC if it is installed, else for the emulator. With neither, the launch will say so."""
+    """With NVRTC if it is installed, else for the emulator. What the compiler lacks, the launch will say."""
     if has_nvrtc():
-        Resources(kernels, None, edited)
+        try:
+            Resources(kernels, None, edited)
+        except CompileError as error:
+            if MISSING_CRT not in str(error):
+                raise
     elif shutil.which("g++"):
         try:
             for kernel in kernels:
                 emulator.build.kernel_library(kernel, emulator.Settings.architecture)
+        except NotEmulated:
+            pass
         except CompileError as error:
             raise explained(error, edited) from None

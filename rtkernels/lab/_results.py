@@ -26,6 +26,12 @@ class Row:
     emulated: bool = False
     registers: int | None = None  # the most of its kernels'; these two only where it was emulated
     spill_bytes: int | None = None
+    checked: bool = True  # false if the emulator lacks something that it uses
+
+    def _verdict(self) -> str:
+        if self.problem:
+            return f"rejected: {self.problem.partition(':')[0]}"
+        return "right, not timed" * self.emulated if self.checked else "not checked, not timed"
 
 
 class Results(Tabular):
@@ -59,13 +65,10 @@ class Results(Tabular):
             for heading, (name, form) in columns.items()
         }
         figures = {heading: cells for heading, cells in figures.items() if any(cells)}
-        verdicts = [
-            f"rejected: {row.problem.partition(':')[0]}" if row.problem else "right, not timed" * row.emulated
-            for row in self.rows
-        ]
+        verdicts = [row._verdict() for row in self.rows]
         names = [row.workload for row in self.rows], [row.name for row in self.rows]
         notes = list(dict.fromkeys(f"{row.name}: {row.problem}" for row in self.rows if row.problem))
-        notes += [_NOT_TIMED] * any(row.emulated for row in self.rows)
+        notes += [_NOT_TIMED] * any(row.emulated and row.checked for row in self.rows)
         title = f"{self._passes}, on {self._hardware}" if "ms" in figures else f"{self._passes}, not timed"
         cells = list(zip(*names, *figures.values(), verdicts, strict=True))
         return Table(title, ["workload", "contender", *figures, ""], cells, "\n".join(notes))

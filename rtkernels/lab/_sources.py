@@ -8,8 +8,10 @@ from functools import partial
 
 from rtkernels.lab._display import preformatted
 from rtkernels.runtime import source as files
+from rtkernels.runtime.emulator.lacks import NotEmulated
 from rtkernels.runtime.launch import CompileError
 
+MISSING_CRT = 'cannot open source file "crt/'  # <mma.h> needs them, and they are a package of their own
 _MOST_ERRORS = 3
 # NVRTC writes `file(line): error: ...`, and g++ `file:line:column: error: ...`.
 _ERROR = re.compile(r"^([^\s:(]+)[:(](\d+)(?:\)|:\d+): (?:\w+ )?error[^:]*: (.*)", re.MULTILINE)
@@ -57,10 +59,6 @@ def _places(text: str) -> list[tuple[str, int]]:
 
 
 def _compile_message(log: str, edited: Mapping[str, str]) -> str:
-    if "Assembler messages" in log:
-        return (
-            f"the emulator cannot run inline PTX; put it under `#ifdef __CUDACC__`, with C beside it\n{log}"
-        )
     errors = [(m[1], int(m[2]), m[3]) for m in _ERROR.finditer(log)]
     parts = [f"{file}, line {n}: {what}{_quoted(file, n, edited)}" for file, n, what in errors[:_MOST_ERRORS]]
     if errors and errors[0][0] not in edited:  # inside a template, perhaps, that the user's line instantiates
@@ -74,7 +72,11 @@ def _compile_message(log: str, edited: Mapping[str, str]) -> str:
 def explained(error: RuntimeError, edited: Mapping[str, str]) -> RuntimeError:
     """A `CompileError` or `KernelFault` again, quoting the user's line. `edited` are the user's files."""
     message = str(error)
-    if isinstance(error, CompileError):
+    if isinstance(error, NotEmulated):
+        message = f"{error.reason}\n{_compile_message(error.log, edited)}".rstrip()
+    elif isinstance(error, CompileError) and MISSING_CRT in message:
+        message = f"NVRTC lacks CUDA's crt headers; `pip install nvidia-cuda-crt` brings them\n{message}"
+    elif isinstance(error, CompileError):
         message = _compile_message(message, edited)
     elif places := _places(message):
         message += _quoted(*min(places, key=lambda place: place[0] not in edited), edited)

@@ -36,6 +36,16 @@ _DTYPES = {c_type: dtype for dtype, c_type in C_TYPES.items()} | {
     "unsigned long": f"uint{8 * struct.calcsize('L')}",
     "size_t": "uint64",
 }
+_DTYPES |= {f"{dtype}_t": dtype for dtype in C_TYPES if "int" in dtype}
+# A pointer to one of these takes an array of its elements. By name: their dtype, and how many align together.
+_VECTORS = dict.fromkeys(("half2", "__half2"), ("float16", 2))
+_VECTORS |= dict.fromkeys(("nv_bfloat162", "__nv_bfloat162"), ("bfloat16", 2))
+_VECTORS |= {
+    f"{name}{count}": (dtype, count)
+    for name, dtype in {"float": "float32", "int": "int32", "uint": "uint32", "uchar": "uint8"}.items()
+    for count in (2, 4)
+} | {"double2": ("float64", 2)}
+_FIXED_WIDTH_HEADER = re.compile(r"<(?:cstdint|stdint\.h)>")
 _INCLUDE = re.compile(r'\s*#\s*include\s+"([^"]+)"')
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _ALIAS = re.compile(r"\busing\s+(\w+)\s*=\s*([\w ]+);|\btypedef\s+([\w ]+?)\s+(\w+)\s*;")
@@ -64,7 +74,7 @@ def assemble(name: str, macros: Mapping[str, object], sources: Mapping[str, str]
         quoted = re.sub(r'["\\\r\n]', "_", file)
         lines.append(f'#line 1 "{quoted}"')
         for number, line in enumerate((sources[file] if file in sources else read(file)).split("\n"), 1):
-            header = _INCLUDE.match(line)
+            header = _INCLUDE.match(_FIXED_WIDTH_HEADER.sub(' "cstdint.cuh"', line))
             if header and (header[1] in sources or (CUDA_SRC / header[1]).is_file()):
                 if header[1] not in included:
                     inline(header[1])
@@ -82,6 +92,7 @@ class Parameter(NamedTuple):
     pointer: bool
     const: bool
     length: int | None  # of a List<T, N>, which is passed by value
+    vector: int = 1  # of a pointer: the elements in the type that it points to
 
 
 def signature(text: str, entry: str, macros: Mapping[str, object]) -> tuple[Parameter, ...]:
@@ -106,13 +117,14 @@ def signature(text: str, entry: str, macros: Mapping[str, object]) -> tuple[Para
         as_list = _LIST.search(kind)
         kind = as_list[1] if as_list else kind
         words = re.findall(r"\w+", kind.partition("*")[0])
-        c_type = expand(" ".join(word for word in words if word not in ("const", "volatile")))
-        if kind.count("*") > 1 or (c_type not in _DTYPES and c_type != "void"):
+        c_type = expand(" ".join(word for word in words if word not in ("const", "volatile", "std")))
+        dtype, vector = _VECTORS[c_type] if "*" in kind and c_type in _VECTORS else (_DTYPES.get(c_type), 1)
+        if kind.count("*") > 1 or (dtype is None and c_type != "void"):
             raise TypeError(
                 f"{entry}: cannot pass `{declaration.strip()}`; expected a number or a pointer to numbers"
             )
         length = int(expand(as_list[2])) if as_list else None
-        return Parameter(name, _DTYPES.get(c_type), "*" in kind, "const" in words, length)
+        return Parameter(name, dtype, "*" in kind, "const" in words, length, vector)
 
     declarations = re.split(r",(?![^<]*>)", found[1])
     return tuple(parse(d) for d in declarations if d.strip() not in ("", "void"))

@@ -15,12 +15,14 @@ from torch import Tensor
 
 import rtkernels
 from rtkernels.runtime import emulator
+from rtkernels.runtime.emulator.lacks import NotEmulated
 from rtkernels.testing.calls import Call, listed
 from rtkernels.testing.cases import Case
 from rtkernels.testing.operators import record_of
 from rtkernels.torch import memory, replay
 
 Problem = tuple[str, str]  # a failure's kind and message
+NOT_EMULATED = "not emulated"  # the kind that says nothing against the kernel
 
 # What sums may be off by, relative to the largest result. Rounding to the result's dtype comes on top.
 _FLOAT32_TOLERANCE, _FLOAT64_TOLERANCE = 1e-4, 1e-9
@@ -165,6 +167,8 @@ class Verifier:
             except emulator.KernelFault as fault:
                 kind = next((kind for words, kind in _FAULTS.items() if words in str(fault)), "crash")
                 return Failure(kind, f"{fault}{remark}", self.backend, case)
+            except NotEmulated as error:
+                return Failure(NOT_EMULATED, str(error), self.backend, case)
             except Exception as error:
                 kind = "overrun" if isinstance(error, IndexError) else "error"
                 return Failure(kind, f"{type(error).__name__}: {error}{remark}", self.backend, case)
@@ -199,7 +203,7 @@ class Verifier:
 
     def shrink(self, failure: Failure) -> Failure:
         """The smallest case found that fails in the same way."""
-        trials = 0 if failure.kind == "endless loop" else _MOST_SHRINKING_TRIALS
+        trials = 0 if failure.kind in ("endless loop", NOT_EMULATED) else _MOST_SHRINKING_TRIALS
         candidates = failure.case.smaller()
         for _ in range(trials):
             if (case := next(candidates, None)) is None:

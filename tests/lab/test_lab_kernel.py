@@ -89,11 +89,8 @@ def test_numbers_and_arithmetic_follow_a_half_type(dtype):
 def test_what_cannot_be_launched_says_why():
     with pytest.raises(ValueError, match="cannot be a template"):
         lab.Kernel("template <class T> __global__ void fill(T* out) {}")
-    with pytest.raises(TypeError, match="cannot pass `float4"):
-        lab.Kernel("__global__ void fill(float4* out) {}")
-    lane = lab.Kernel('__global__ void lane(int* out) { asm("mov.u32 %0, %%laneid;" : "=r"(*out)); }')
-    with pytest.raises(lab.CompileError, match="cannot run inline PTX"):
-        lane(np.zeros(1, np.int32))
+    with pytest.raises(TypeError, match="cannot pass `float4 value"):
+        lab.Kernel("__global__ void fill(float4 value) {}")
 
 
 def test_backward_may_be_python_or_missing(cube):

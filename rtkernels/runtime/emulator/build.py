@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from rtkernels.runtime import forks, seals
+from rtkernels.runtime.emulator.lacks import NotEmulated, explain
 from rtkernels.runtime.launch import CompileError, Kernel
 
 _HERE = Path(__file__).parent
@@ -33,10 +34,10 @@ _KERNEL_FLAGS = [
     "-fvisibility=hidden",
     "-ffp-contract=off",
     "-nostdlib",
+    "-nostdinc",
     f"-I{_HERE}",
+    f"-I{_HERE / 'include'}",
 ]
-# Their types are declared in device.h.
-_HALF_HEADERS = re.compile(r"^[ \t]*#[ \t]*include[ \t]*[<\"]cuda_(fp16|bf16)\.h[>\"]", re.MULTILINE)
 _DYNAMIC_SHARED = re.compile(
     r"\b(?:extern +__shared__|__shared__ +extern)\b(?: +__align__\([^;\n]*\))?([^;\n]*?)(\w+) *\[ *\]"
 )
@@ -56,7 +57,7 @@ def _folder() -> Path:
 
 @cache
 def _own_sources() -> str:
-    return "".join(path.read_text() for path in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")]))
+    return "".join(path.read_text() for path in sorted([*_HERE.rglob("*.h"), *_HERE.glob("*.cpp")]))
 
 
 def _run(command: list[str], text: str = "") -> subprocess.CompletedProcess[str]:
@@ -95,15 +96,17 @@ def scheduler() -> ctypes.CDLL:
 
 
 def kernel_library(kernel: Kernel, architecture: int) -> ctypes.CDLL:
-    body = _HALF_HEADERS.sub("", kernel.text)
-    body = _DYNAMIC_SHARED.sub(r"auto* const \2 = (\1*)emulator_dynamic_shared", body)
+    body = _DYNAMIC_SHARED.sub(r"auto* const \2 = (\1*)emulator_dynamic_shared", kernel.text)
     text = f'#include "device.h"\n{body}\n#line 1 "emulator"\nEXPORT_KERNEL({kernel.entry})\n'
     libraries = [str(_scheduler_path()), "-lm", "-lc", "-lgcc"]
-    path = _build(text, [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={architecture * 10}", *libraries])
+    try:
+        path = _build(text, [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={architecture * 10}", *libraries])
+    except CompileError as error:
+        raise explain(kernel, architecture, str(error)) from None
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
-        raise CompileError(f"{kernel.entry} uses something that the emulator lacks: {error}") from None
+        raise NotEmulated(f"the emulator lacks a function that {kernel.entry} calls: {error}") from None
 
 
 def source_lines(library: ctypes.CDLL, offset: int) -> str:
@@ -111,5 +114,5 @@ def source_lines(library: ctypes.CDLL, offset: int) -> str:
     if not offset or not shutil.which("addr2line"):
         return ""
     output = _run(["addr2line", "-i", "-s", "-e", library._name, hex(offset)]).stdout
-    places = re.findall(r"^(?!device\.h|emulator|\?)(.+?:\d+)", output, re.MULTILINE)
+    places = re.findall(r"^(?!\w+\.h:|emulator|\?)(.+?:\d+)", output, re.MULTILINE)
     return f" at {', from '.join(places)}" if places else ""

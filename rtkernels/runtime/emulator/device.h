@@ -1,5 +1,5 @@
 // The CUDA language and device library, as far as the emulator has them.
-// It includes no system header, which keeps a kernel's build well under a second.
+// The headers that a kernel can include are in include/. None is a system header, which keeps a build under a second.
 #pragma once
 #include "interface.h"
 
@@ -50,11 +50,13 @@ template <class To, class From> INLINED To same_bits(From from) {
 #define VECTORS(name, T)                                                        \
   struct __align__(2 * sizeof(T)) name##2 { T x, y; };                          \
   struct name##3 { T x, y, z; };                                                \
-  struct __align__(16) name##4 { T x, y, z, w; };                               \
+  struct __align__(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { T x, y, z, w; }; \
   inline name##2 make_##name##2(T x, T y) { return {x, y}; }                    \
   inline name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }            \
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 VECTORS(float, float) VECTORS(double, double) VECTORS(int, int) VECTORS(uint, unsigned)
+VECTORS(char, signed char) VECTORS(uchar, unsigned char) VECTORS(short, short) VECTORS(ushort, unsigned short)
+VECTORS(longlong, long long) VECTORS(ulonglong, unsigned long long)
 
 // ---- Mathematics
 #define UNARY(name)                                                \
@@ -121,48 +123,6 @@ inline long long __double_as_longlong(double x) { return same_bits<long long>(x)
 inline long long llrint(double x) { return __builtin_llrint(x); }
 inline long long llrint(float x) { return __builtin_llrintf(x); }
 
-// ---- Half types: storage and conversion; arithmetic goes through float
-struct __half {
-  unsigned short bits;
-  __half() = default;
-  __half(float x) {
-    const unsigned sign = __float_as_uint(x) >> 16 & 0x8000, size = __float_as_uint(fabsf(x));
-    if (x != x) bits = 0x7FFF;
-    else if (fabsf(x) >= 65520.f) bits = sign | 0x7C00;
-    else if (fabsf(x) < 0x1p-14f) bits = sign | unsigned(rintf(fabsf(x) * 0x1p24f));
-    else bits = sign | (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
-  }
-  operator float() const {
-    const unsigned size = bits & 0x7FFF;
-    const float x = size >= 0x7C00 ? __uint_as_float(0x7F800000 | size << 13) : __uint_as_float(size << 13) * 0x1p112f;
-    return bits >> 15 ? -x : x;
-  }
-};
-struct __nv_bfloat16 {
-  unsigned short bits;
-  __nv_bfloat16() = default;
-  __nv_bfloat16(float x) {
-    const unsigned word = __float_as_uint(x);
-    bits = x != x ? 0x7FFF : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
-  }
-  operator float() const { return __uint_as_float(unsigned(bits) << 16); }
-};
-#define UPDATES(T)                                          \
-  inline T& operator+=(T& x, float y) { return x = x + y; } \
-  inline T& operator-=(T& x, float y) { return x = x - y; } \
-  inline T& operator*=(T& x, float y) { return x = x * y; } \
-  inline T& operator/=(T& x, float y) { return x = x / y; }
-UPDATES(__half) UPDATES(__nv_bfloat16)
-typedef __half half;
-typedef __nv_bfloat16 nv_bfloat16;
-inline float __half2float(__half x) { return x; }
-inline __half __float2half(float x) { return x; }
-inline __half __float2half_rn(float x) { return x; }
-inline __half __ushort_as_half(unsigned short x) { return same_bits<__half>(x); }
-inline float __bfloat162float(__nv_bfloat16 x) { return x; }
-inline __nv_bfloat16 __float2bfloat16(float x) { return x; }
-inline __nv_bfloat16 __float2bfloat16_rn(float x) { return x; }
-
 // ---- Barriers and warp operations
 INLINED void __syncthreads() { emulator_block_barrier(0); }
 INLINED int __syncthreads_count(int vote) { return emulator_block_barrier(vote != 0); }
@@ -205,6 +165,8 @@ INLINED unsigned __ballot_sync(unsigned mask, int vote) {
 }
 INLINED int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 INLINED int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
+
+#include "collectives.h"
 
 // ---- Atomics and cached loads
 template <class T> struct Same { typedef T type; };

@@ -28,7 +28,7 @@ namespace {
 constexpr size_t STACK_BYTES = 256 << 10, GUARD_BYTES = 64 << 10;
 constexpr unsigned long long ABSENT_LANE = 0x7FF8DEAD7FC0DEADull;  // NaN as float and as double
 
-enum class State { ready, at_block_barrier, at_warp_exchange, finished };
+enum class State { ready, at_block_barrier, at_warp_exchange, at_active_mask, finished };
 
 struct Fiber {
   jmp_buf resume;
@@ -140,6 +140,23 @@ bool release_lanes(int warp) {
   return false;
 }
 
+// Once nothing else in the warp can move, lets go the lanes at the earliest `__activemask()` in the source,
+// so that those in a branch or loop catch up with the rest. A GPU may split them further.
+bool converge(int warp) {
+  Fiber* lanes = fibers + warp * 32;
+  const int count = std::min(32, thread_count - warp * 32);
+  unsigned long long site = ~0ull;
+  unsigned active = 0;
+  for (int lane = 0; lane < count; ++lane) {
+    if (lanes[lane].state != State::at_active_mask || lanes[lane].word > site) continue;
+    active = (lanes[lane].word == site ? active : 0) | 1u << lane;
+    site = lanes[lane].word;
+  }
+  for (int lane = 0; lane < count; ++lane)
+    if (active >> lane & 1) lanes[lane].mask = active, lanes[lane].state = State::ready;
+  return active;
+}
+
 std::vector<size_t> in_order(size_t count, int order, std::mt19937& random) {
   std::vector<size_t> items(count);
   std::iota(items.begin(), items.end(), 0);
@@ -160,7 +177,7 @@ void run_block(int order, std::mt19937& random) {
           if (thread < thread_count && fibers[thread].state == State::ready) resume(thread);
           if (*message) return;
         }
-      } while (release_lanes(warp));
+      } while (release_lanes(warp) || converge(warp));
     int waiting = 0;
     block_votes = 0;
     for (running = 0; running < thread_count; ++running) {
@@ -200,6 +217,12 @@ const unsigned long long* emulator_warp_exchange(unsigned mask, unsigned long lo
   fiber.mask = mask, fiber.word = word, fiber.orders_memory = orders_memory;
   wait(State::at_warp_exchange, __builtin_return_address(0));
   return warps[running / 32].words;
+}
+
+unsigned emulator_active_lanes(int site) {
+  fibers[running].word = site;
+  wait(State::at_active_mask, __builtin_return_address(0));
+  return fibers[running].mask;
 }
 
 size_t fault_offset() { return fault_address ? fault_address - 1 - library_base : 0; }

@@ -1,0 +1,1 @@
+// What a kernel needs of this header is in device.h.
