@@ -2,14 +2,70 @@
 #include "common.cuh"
 
 // skirt is RoIAlign's rule: clamp within one pixel of the map, zero beyond.
-enum class Border { zeros, clamp, wrap, skirt };
+enum class Border { zeros, clamp, wrap, skirt, reflect };
 
 constexpr int TAPS = FILTER_TAPS;  // per axis; 1 is the discrete read
 constexpr int RADIUS = TAPS / 2;
 
 #ifdef FILTER_PROFILE
-DEVICE void profile(int step, real distance, real& weight, real& slope) { FILTER_PROFILE }
+DEVICE void profile(int step, real distance, real& weight, real& slope, const real* parameters = nullptr,
+                    real* by_parameter = nullptr) { FILTER_PROFILE }
 #endif
+
+// Divides the weights by their sum, and returns the factor. Weights that add up to zero become zero.
+DEVICE real normalize_weights(real (&weight)[TAPS]) {
+  real sum = 0;
+#pragma unroll
+  for (int tap = 0; tap < TAPS; ++tap) sum += weight[tap];
+  const real share = sum == 0 ? 0 : 1 / sum;
+#pragma unroll
+  for (int tap = 0; tap < TAPS; ++tap) weight[tap] *= share;
+  return share;
+}
+
+// Turns a derivative of the weights as they were into that of the normalised ones.
+DEVICE void normalize_derivative(real (&derivative)[TAPS], const real (&weight)[TAPS], real share) {
+  real sum = 0;
+#pragma unroll
+  for (int tap = 0; tap < TAPS; ++tap) sum += derivative[tap];
+#pragma unroll
+  for (int tap = 0; tap < TAPS; ++tap) derivative[tap] = (derivative[tap] - weight[tap] * sum) * share;
+}
+
+// The pixels along one axis: pixel i gets the index first + i * stride, and one outside -1. For each, calls
+// weigh(tap, step, fraction): it is `step` past the pixel below the position, which is `fraction` past that.
+template <Border BORDER, class Weigh>
+DEVICE void place_taps(int (&index)[TAPS], real position, int size, int first, int stride, Weigh weigh) {
+  const real extent = size;
+  const bool counts = size > 0 && (BORDER == Border::skirt ? position >= -1 && position <= extent
+                                                          : fabs(position) < infinity());
+  if (TAPS == 1 && BORDER == Border::clamp) {
+    index[0] = counts ? first + int(fmin(fmax(position, real(0)), extent - 1)) * stride : -1;
+    weigh(0, 0, real(0));
+    return;
+  }
+  constexpr bool REPEATS = BORDER == Border::wrap || BORDER == Border::reflect;
+  const int period = BORDER == Border::reflect ? 2 * size : size;
+  const real span = period;
+  if (REPEATS) position -= floor(position / span) * span;
+  const real unclamped = position;
+  // Far enough out to miss the map or reach only its edge. fmax also turns NaN into a number.
+  position = fmin(fmax(position, real(-RADIUS - 1)), span + RADIUS);
+  const real whole = floor(position);
+  // A clamped map keeps the fraction however far out, since a filter's weights need not add up to a constant.
+  const real fraction = BORDER == Border::clamp ? fmax(unclamped - floor(unclamped), real(0)) : position - whole;
+#pragma unroll
+  for (int tap = 0; tap < TAPS; ++tap) {
+    const int step = tap - (TAPS - 1) / 2;
+    int pixel = int(whole) + step;
+    const bool inside = BORDER == Border::zeros ? unsigned(pixel) < unsigned(size) : counts;
+    if (REPEATS && counts) pixel = (pixel % period + period) % period;
+    if (BORDER == Border::reflect) pixel = min(pixel, period - 1 - pixel);
+    if (BORDER != Border::zeros) pixel = min(max(pixel, 0), size - 1);
+    index[tap] = inside ? first + pixel * stride : -1;
+    weigh(tap, step, fraction);
+  }
+}
 
 // The pixels and weights along one axis.
 struct Axis {
@@ -22,38 +78,18 @@ struct Axis {
   DEVICE real slope(int tap) const { return TAPS == 1 ? 0 : tap ? 1 : -1; }
 #endif
 
-  // Pixel i of the axis gets the index first + i * stride.
   template <Border BORDER> DEVICE void place(real position, int size, int first, int stride) {
-    const real extent = size;
-    const bool counts = size > 0 && (BORDER == Border::skirt ? position >= -1 && position <= extent
-                                                            : fabs(position) < infinity());
-    if (TAPS == 1) {
-      index[0] = counts ? first + int(fmin(fmax(position, real(0)), extent - 1)) * stride : -1;
-      weight[0] = 1;
-      return;
-    }
-    if (BORDER == Border::wrap) position -= floor(position / extent) * extent;
-    const real unclamped = position;
-    // Far enough out to miss the map or reach only its edge. fmax also turns NaN into a number.
-    position = fmin(fmax(position, real(-RADIUS - 1)), extent + RADIUS);
-    const real whole = floor(position);
-    // A clamped map keeps the fraction however far out, since a filter's weights need not add up to a constant.
-    const real fraction = BORDER == Border::clamp ? fmax(unclamped - floor(unclamped), real(0)) : position - whole;
-#pragma unroll
-    for (int tap = 0; tap < TAPS; ++tap) {
-      const int step = tap + 1 - RADIUS;
-      int pixel = int(whole) + step;
-      const bool inside = BORDER == Border::zeros ? unsigned(pixel) < unsigned(size) : counts;
-      if (BORDER == Border::wrap && counts) pixel = (pixel % size + size) % size;
-      if (BORDER != Border::zeros) pixel = min(max(pixel, 0), size - 1);
-      index[tap] = inside ? first + pixel * stride : -1;
+    place_taps<BORDER>(index, position, size, first, stride, [&](int tap, int step, real fraction) {
 #ifdef FILTER_PROFILE
       profile(step, step > 0 ? step - fraction : fraction - step, weight[tap], slopes[tap]);
       if (step > 0) slopes[tap] = -slopes[tap];
 #else
-      weight[tap] = step ? fraction : 1 - fraction;
+      weight[tap] = TAPS == 1 ? 1 : step ? fraction : 1 - fraction;
 #endif
-    }
+    });
+#ifdef FILTER_NORMALIZED
+    normalize_derivative(slopes, weight, normalize_weights(weight));
+#endif
   }
 };
 

@@ -52,6 +52,12 @@ def _describe(array: Any) -> Description:
     return Description(array.shape, array.dtype.name, CPU)
 
 
+def _fit(gradient: Any, array: Any) -> Any:
+    shape = (1,) * (gradient.ndim - array.ndim) + array.shape
+    broadcast = tuple(axis for axis, size in enumerate(shape) if size == 1)
+    return gradient.sum(broadcast).reshape(array.shape).astype(array.dtype)
+
+
 def _varying_with(arrays: Sequence[Any], others: Sequence[Any]) -> list[Any]:
     """Under `shard_map`, marks the arrays as differing between devices wherever one of the others does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
@@ -79,7 +85,7 @@ def _bound(operator: Operator, route: str, settings: Settings) -> Callable[..., 
         needs = operator.with_gradient(settings)
         if operator.gradients and not needs:
             return (None,) * len(arrays)
-        tools = Backward(partial(_call_on, route), _describe, needs)
+        tools = Backward(partial(_call_on, route), _describe, needs, _fit)
         return tuple(operator.differentiate(tools, grad_outputs, settings, arrays))
 
     bound = jax.custom_vjp(forward)

@@ -24,6 +24,9 @@ class Backward(NamedTuple):
     call: Callable[..., Any]  # call(operator, *arguments), on the backend of the forward pass
     describe: Callable[[Any], Description]
     needs: Collection[str]  # the arguments whose gradient is wanted
+    fit: Callable[
+        [Any, Any], Any
+    ]  # fit(gradient, array): summed over what the array is broadcast to, and cast
 
 
 @dataclass(eq=False)

@@ -13,9 +13,11 @@ LAUNCH = {
     "attention_backward_threads": 128,
     "roi_forward_threads": 256,
     "roi_backward_threads": 256,
+    "sample_threads": 128,
     # Most threads that share one head's channels, or one bin's. A power of two up to 32.
     "attention_forward_lanes": 32,
     "attention_backward_lanes": 32,
+    "sample_lanes": 32,
     "roi_lanes": 16,
     "roi_planar_lanes": 4,  # NCHW output: 8 neighbouring bins in a warp fill a 32-byte sector
     # Samples whose loads are in flight together.

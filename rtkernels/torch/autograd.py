@@ -34,11 +34,15 @@ def _describe(kept: Tensor | Description) -> Description:
     return kept if isinstance(kept, Description) else describe(kept)
 
 
+def _fit(gradient: Tensor, tensor: Tensor) -> Tensor:
+    return gradient.sum_to_size(tensor.shape).to(tensor.dtype)
+
+
 def gradients(ctx: Any, call_on: Callable[..., Any], grad_outputs: Sequence[Tensor]) -> list[Any]:
     """One for each tensor. `call_on(route, operator, *arguments)` runs the backward operators."""
     operator, route, settings, needs, described = ctx.call
     kept = list(ctx.saved_tensors)
     for place, description in described.items():
         kept[place] = description
-    backward = Backward(partial(call_on, route), _describe, needs)
+    backward = Backward(partial(call_on, route), _describe, needs, _fit)
     return operator.differentiate(backward, grad_outputs, settings, kept)

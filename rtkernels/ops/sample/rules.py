@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 from rtkernels.ops import checks
 from rtkernels.ops.checks import Described, Description, expect_at_most, expect_floats, wrong_shape
+from rtkernels.ops.sampling.filters import CUBIC, LINEAR, NEAREST, Filter
 from rtkernels.runtime.arrays import compute_dtype
 
-METHODS = ("linear", "nearest", "cubic")
+METHODS = {"linear": LINEAR, "nearest": NEAREST, "cubic": CUBIC}
 BORDERS = ("zeros", "clamp", "wrap", "reflect")
 MAX_OUT_AXES = 7
+MAX_TAPS = 512  # pixels that one point reads
 MAX_POINTS = 2**24  # of one row and group
 
 
@@ -40,6 +41,12 @@ class Where(NamedTuple):
     @property
     def orders(self) -> tuple[int, ...]:
         return tuple(self.order) or (0,) * self.axes
+
+    @property
+    def alike(self) -> bool:
+        """Whether all groups are read in the same way, so that they can count as one."""
+        others = [x for x in (self.weights, self.parameters) if x is not None and len(x.shape) > 1]
+        return bool(self.points.shape[-3] == 1 and all(x.shape[-2] == 1 for x in others))
 
     def real(self, *others: Described) -> str:
         arrays = *others, self.points, self.weights, self.origin, self.parameters
@@ -116,20 +123,31 @@ def check(value: Described, where: Where) -> Description:
     return Description((*rows, *value.shape[-2:]), value.dtype, device)
 
 
-def projections(value: Described, where: Where, needs: Sequence[bool]) -> list[Description | None]:
+def projections(value: Described, where: Where) -> list[Description]:
     """By the points, the weights and the parameters, before any sum over rows that they are broadcast to."""
-    *rows, point_groups, points, _ = where.points.shape
-    groups, weights, table = value.shape[-2], where.weights, where.parameters
-    shared = point_groups == 1 and (weights is None or len(weights.shape) < 2 or weights.shape[-2] == 1)
+    *rows, _, points, _ = where.points.shape
+    groups, table = 1 if where.alike else value.shape[-2], where.parameters
     shapes = (
         tuple(where.points.shape),
-        (*rows, 1 if shared else groups, points),
+        (*rows, groups, points),
         (*rows, groups, 0 if table is None else table.shape[-1]),
     )
-    real = where.real(value)
-    return [
-        Description(x, real, value.device) if need else None for x, need in zip(shapes, needs, strict=True)
-    ]
+    return [Description(shape, where.real(value), value.device) for shape in shapes]
+
+
+def filter_for(where: Where, custom: Filter | None) -> tuple[Filter, tuple[str, ...]]:
+    """And the borders. A `lab.Sampler`'s filter, `custom`, takes the place of "linear" and of its border."""
+    if custom is None or where.method != "linear":
+        filter, borders = METHODS[where.method], where.borders
+    else:
+        filter, borders = custom, (custom.border_x, custom.border_y, custom.border_z)[: where.axes]
+        if not all(borders):
+            raise ValueError("value has three space axes; expected a Sampler with one border, or three")
+        expect_at_most(
+            "the number of pixels that this Sampler reads for a point", filter.taps**where.axes, MAX_TAPS
+        )
+    filter.expect_parameters(0 if where.parameters is None else where.parameters.shape[-1])
+    return filter, borders
 
 
 def bad_image(row: int, index: int, images: int) -> ValueError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rtkernels.runtime.arrays import ITEMSIZE
@@ -165,12 +165,12 @@ class Taps:
         start: Any,
         count: int,
         group: int,
-        gradient: Pointer,
+        gradient: Pointer | Callable[[Value], Pointer],
         per_row: int | None = None,
     ) -> None:
         """Each tap's pixel . gradient, for `dots`. Works on whole groups of samples, a power of two.
 
-        With `per_row`, `gradient` has a row for every so many samples.
+        With `per_row`, `gradient` has a row for every so many samples. Or it gives each sample's row.
         """
         for tap in loop(0, self.taps):
             for sample in loop(0, count, group):
@@ -180,10 +180,13 @@ class Taps:
             return [(row + offset).load(lanes).to(self.real) for offset, lanes in run]
 
         for first, run in rows.blocks(self.width, self.real):
-            vectors = [load(gradient + first, run)] * group
+            if isinstance(gradient, Pointer):
+                vectors = [load(gradient + first, run)] * group
             for sample in loop(0, count, group):
+                if not isinstance(gradient, Pointer):
+                    vectors = [load(gradient(start + sample + i) + first, run) for i in range(group)]
                 for tap in loop(0, self.taps):
-                    if per_row:
+                    if per_row and isinstance(gradient, Pointer):
                         vectors = [
                             load(gradient + first + (sample + i) // per_row * self.width, run)
                             for i in range(group)

@@ -1,0 +1,97 @@
+"""Splits `sample` into tasks for the CPU kernels."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from rtkernels.ops.sample import cpu_kernels as kernels
+from rtkernels.ops.sample.call import Call
+from rtkernels.ops.sample.cpu_chunks import Arguments, Pattern, capacity_for
+from rtkernels.ops.sample.rules import bad_image
+from rtkernels.runtime.arrays import ITEMSIZE, Array, from_numpy
+from rtkernels.runtime.cpu.kernel import Address, CpuKernel
+from rtkernels.runtime.cpu.threads import tile_for, workers_for
+from rtkernels.runtime.host import Host
+from rtkernels.runtime.launch import blocks_for
+
+_CACHE_LINE = 64
+_LEAST_WORK_PER_TAP = 8  # in multiply-adds: a few channels cost as much as a vector of them
+
+
+@lru_cache(maxsize=256)
+def _table(numbers: tuple[Any, ...], dtype: str) -> Array:
+    return from_numpy(np.array(numbers, dtype))
+
+
+class _Work:
+    def __init__(self, host: Host, call: Call) -> None:
+        if call.batch:
+            batch = call.batch.numpy()
+            for row in np.flatnonzero((batch < 0) | (batch >= call.images))[:1]:
+                raise bad_image(row, batch[row], call.images)
+        form, self.host, self.call, self.rows = call.form, host, call, prod(call.rows)
+        steps = tuple(zip(call.strides(-2), call.strides(-1), strict=True))
+        self.pattern = Pattern(call.points if call.points <= capacity_for(form) else 0, steps)
+        taps = self.rows * call.groups * call.points * form.taps
+        self.workers = workers_for(taps * max(form.channels, _LEAST_WORK_PER_TAP), host.threads)
+        # Groups that share a cache line stay with one worker.
+        self.together = blocks_for(_CACHE_LINE, form.channels * ITEMSIZE[form.real])
+
+    @property
+    def blocks(self) -> int:
+        return blocks_for(self.call.groups, self.together)
+
+    def run(
+        self, kernel: CpuKernel, tasks: int, tile: int, value: Array, rows: Array, *more: Address
+    ) -> None:
+        call = self.call
+        axes = *enumerate(call.rows), (-3, call.groups)
+        table = tuple([number for axis, size in axes for number in (size, *call.strides(axis))])
+        arguments = Arguments(  # type: ignore[call-arg]
+            *(value, value.strides[0], rows),
+            *[operand or 0 for operand in call.operands],
+            *((call.parameters, call.parameters.strides[0]) if call.parameters else (0, 0)),
+            *(_table(call.polynomials, call.form.real), call.batch or 0, _table(table, "int64")),
+            *(len(call.rows), prod(call.rows[1:]), self.rows, call.points),
+            *(*call.sides, 1, 1)[:3],
+            *(self.together, tile),
+            *(*more, 0, 0, 0)[:3],
+        )
+        kernel.run(self.host, tasks, self.workers, arguments)
+
+    def read(self, kernel: CpuKernel, value: Array, rows: Array, *results: Address) -> None:
+        tile = tile_for(self.rows, self.blocks, self.workers)
+        self.run(kernel, self.blocks * blocks_for(self.rows, tile), tile, value, rows, *results)
+
+
+def gather(host: Host, call: Call, value: Array, out: Array) -> None:
+    work = _Work(host, call)
+    sums = out if work.pattern.points else host.zeros(out.shape, call.form.real)
+    work.read(kernels.gather(call.form, work.pattern), value, sums)
+    if sums is not out:
+        host.copy(out, sums)
+
+
+def scatter(host: Host, call: Call, grad_output: Array) -> Array:
+    work, by_image = _Work(host, call), []
+    if call.batch:
+        order = call.batch.numpy().argsort(kind="stable")
+        by_image = [order, call.batch.numpy()[order].searchsorted(np.arange(call.images + 1))]
+    # Each stripe works out every stencil, so there are only as many as it takes to occupy the workers.
+    owners, side = call.images * work.blocks, call.sides[-1]
+    layers = blocks_for(side, max(1, work.workers // owners))
+    sums = host.empty((call.images, prod(call.sides), call.groups, call.form.channels), call.form.real)
+    kernel = kernels.scatter(call.form, work.pattern, layers < side)
+    work.run(kernel, owners * blocks_for(side, layers), layers, sums, grad_output, *map(from_numpy, by_image))
+    return sums
+
+
+def project(host: Host, call: Call, value: Array, grad_output: Array, *results: Array | None) -> None:
+    work = _Work(host, call)
+    if call.form.shared_points:  # one task adds up their gradient
+        work.together = call.groups
+    work.read(kernels.project(call.form, work.pattern), value, grad_output, *[x or 0 for x in results])
