@@ -5,21 +5,37 @@ from __future__ import annotations
 import inspect
 import keyword
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
-from rtkernels.lab._launcher import Arguments, Launcher, integers
-from rtkernels.runtime.arrays import FLOATS, Array
+from rtkernels.lab._launcher import Launcher, dimensions
+from rtkernels.lab._ruled import Rule, Ruled
+from rtkernels.ops.checks import Description
+from rtkernels.ops.declaration import Backward, Operator
+from rtkernels.runtime import route
+from rtkernels.runtime.arrays import FLOATS
 from rtkernels.testing.calls import listed
+from rtkernels.torch import binding
+from rtkernels.torch.bridge import has_kernels
+from rtkernels.torch.registration import register
 
 
-class _Sized(NamedTuple):
-    """What a rule sees of an array, whichever library it is from."""
+def _refuse(host: Any, incoming: Any, shape: Any, dtype: str, message: str) -> NoReturn:
+    raise NotImplementedError(message)
 
-    shape: tuple[int, ...]
-    size: int
+
+# Stands for a missing gradient. A compiler traces backward in advance, so the error must wait until it runs.
+_NO_GRADIENT = Operator(
+    "lab_no_gradient",
+    "Tensor incoming, SymInt[] shape, str dtype, str message",
+    lambda incoming, shape, dtype, message: Description(shape, dtype, incoming.device),
+    compute=_refuse,
+)
+register(_NO_GRADIENT)
 
 
 def _needs(rule: Any) -> list[str]:
@@ -53,6 +69,17 @@ def _check_rules(kernel: Launcher, rules: Mapping[str, Any], launch: Sequence[An
     _expect_known("the launch shape", [name for rule in launch for name in _needs(rule)], known)
 
 
+def _plain(argument: Any) -> Any:
+    """Python's numbers in place of NumPy's, and a tuple in place of a list."""
+    if isinstance(argument, (np.generic, np.ndarray)):
+        argument = argument.tolist()
+    return tuple([_plain(x) for x in argument]) if isinstance(argument, (list, tuple)) else argument
+
+
+def _given(name: str) -> Rule:
+    return lambda sizes: sizes, [name]
+
+
 class Function:
     """See `Kernel.function`. `launch` holds the rules for blocks, threads and shared bytes."""
 
@@ -66,6 +93,9 @@ class Function:
         self._rules = {name: (rule, _needs(rule)) for name, rule in rules.items()}
         self._launch = [(rule, _needs(rule)) for rule in launch]
         self._backward_needs, self._differentiable = ([], []) if backward is None else self._read_backward()
+        self._ruled = Ruled(kernel, self._rules, self._launch, {})
+        self._operator = self._declare()
+        self._backward_operator = self._declare_backward() if isinstance(backward, Launcher) else None
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         names = [f"{name}_" if keyword.iskeyword(name) else name for name in self._inputs]
         self.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
@@ -89,6 +119,26 @@ class Function:
         _expect_known("backward's output", gives, possible)
         return needs, [name.removeprefix("grad_") for name in gives]
 
+    def _declare(self) -> Operator | None:
+        """Autograd keeps only what the backward function asks for by name."""
+        unread = [label for name, label in self._ruled.labels.items() if name not in self._backward_needs]
+        read = tuple(place for place, name in enumerate(self._outputs) if name in self._backward_needs)
+        return self._ruled.declare(self._gradients, unread=lambda needs: unread, reads_results=read)
+
+    def _declare_backward(self) -> Operator | None:
+        """A backward kernel is told its outputs' shapes, and how the forward one was launched."""
+        kernel = self._backward
+        rules = {name: _given(f"shape of {name}") for name in kernel._written}
+        launch = [_given("the blocks"), _given("the threads"), (lambda sizes: sizes[0], ["the shared bytes"])]
+        extras = {needs[0]: "SymInt[]" for _, needs in (*rules.values(), *launch)}
+        # It may read no array, so an incoming gradient says where it runs.
+        ruled = Ruled(kernel, rules, launch, extras | {"the device": "Tensor?"})
+
+        def gradients(*_: Any) -> NoReturn:
+            raise NotImplementedError(f"{kernel.name} has no backward; give .function() one")
+
+        return ruled.declare(gradients, unread=lambda needs: ruled.labels.values())
+
     @property
     def _gradient_positions(self) -> tuple[int, ...]:
         return tuple(i for i, name in enumerate(self._inputs) if name in self._differentiable)
@@ -98,82 +148,84 @@ class Function:
         """Of the arguments that may be of any floating-point dtype."""
         return tuple(i for i, name in enumerate(self._inputs) if name in self._kernel._generic)
 
-    def _run(self, inputs: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:
-        """Every parameter's value, and the launch shape."""
-        given = dict(zip(self._inputs, inputs, strict=True))
-        arguments = Arguments(self._kernel, given)
-        values, dtypes = arguments.values, {p.name: p.dtype for p in arguments.kernel.parameters}
+    def _run_backward(self, backward: Backward, incoming: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        values = self._ruled.values(inputs)
+        known = values | dict(zip(self._inputs, inputs, strict=True))
+        known |= {self._outputs[place]: result for place, result in backward.results.items()}
+        known |= {f"grad_{name}": x for name, x in zip(self._outputs, incoming, strict=True)}
+        arguments = [known[name] for name in self._backward_needs]
+        if self._backward_operator is None:
+            return self._backward(*arguments)
+        blocks, threads, shared_bytes = self._ruled.launch_shape(values)
+        shapes = [getattr(values[name], "shape", ()) for name in self._differentiable]
+        launch = dimensions("blocks", blocks), dimensions("threads", threads), (shared_bytes,)
+        plain = [_plain(x) for x in arguments]
+        return backward.call(self._backward_operator, *plain, *shapes, *launch, incoming[0].detach())
 
-        def apply(rule: Any, needs: list[str]) -> Any:
-            seen = [_Sized(x.shape, x.size) if isinstance(x, Array) else x for x in map(values.get, needs)]
-            return rule(*seen) if callable(rule) else rule
+    def _gradients(self, backward: Backward, incoming: Any, *inputs: Any) -> dict[str, Any]:
+        incoming, found = listed(incoming), {}
+        problem = f"{self.name} has no backward; give .function() one"
+        if self._backward is not None:
+            given = listed(self._run_backward(backward, incoming, inputs))
+            if len(given) != len(self._differentiable):
+                raise ValueError(
+                    f"backward gave {len(given)} gradients; expected those of {self._differentiable}"
+                )
+            found = dict(zip(self._differentiable, given, strict=True))
+        wanted = {}
+        for (name, label), x in zip(self._ruled.labels.items(), inputs, strict=True):
+            if label in backward.needs and name in found:
+                wanted[label] = found[name]
+            elif label in backward.needs:
+                message = f"the backward of {self.name} gives no grad_{name}" if found else problem
+                like = backward.describe(x)
+                wanted[label] = backward.call(
+                    _NO_GRADIENT, incoming[0], tuple(like.shape), like.dtype, message
+                )
+        return wanted
 
-        for name, rule in self._rules.items():
-            given[name] = values[name] = apply(*rule)
-            if name in self._outputs:
-                if (shape := integers(values[name])) is None or min(shape, default=0) < 0:
-                    raise ValueError(f"the rule for {name} gave {values[name]!r}; expected a shape")
-                values[name] = arguments.host.zeros(shape, str(dtypes[name]))
-                given[name] = arguments.native(name)
-        launch = [apply(*rule) for rule in self._launch]
-        if launch[0] is None:
-            launch[0] = self._kernel._default_blocks(arguments, launch[1])
-        self._kernel._launch(arguments, *launch)
-        return given, launch
-
-    def _gradients(self, known: dict[str, Any], shapes: dict[str, Any], launch: list[Any]) -> dict[str, Any]:
-        backward = self._backward
-        if backward is None:
-            raise NotImplementedError(f"{self.name} has no backward; give .function() one")
-        if isinstance(backward, Launcher):  # launched as the forward kernel was
-            outputs = {f"grad_{name}": shapes[name] for name in self._differentiable}
-            backward = Function(backward, outputs, launch, None)
-        found = listed(backward(*[known[name] for name in self._backward_needs]))
-        if len(found) != len(self._differentiable):
-            raise ValueError(
-                f"backward gave {len(found)} gradients; expected those of {self._differentiable}"
-            )
-        return dict(zip(self._differentiable, found, strict=True))
+    def _number(self, name: str, given: Any) -> Any:
+        """As an operator takes it."""
+        if isinstance(given, Tensor):
+            if torch.jit.is_tracing() or (given.requires_grad and torch.is_grad_enabled()):
+                raise TypeError(
+                    f"{self.name}, argument {name}: a number has no gradient, and a trace would freeze it; "
+                    "give it a rule, or make the parameter a pointer"
+                )
+            return given.item() if self._ruled.kinds[name] == "Scalar" else tuple(given.tolist())
+        return _plain(given)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            inputs = self.__signature__.bind(*args, **kwargs).args
-        except TypeError as error:
-            raise TypeError(f"{self.name}{self.__signature__}: {error}") from None
-        if any(isinstance(x, Tensor) for x in inputs):
-            outputs = _Apply.apply(self, *inputs)
-        else:
-            values, _ = self._run(inputs)
-            outputs = tuple(values[name] for name in self._outputs)
-        return outputs[0] if len(outputs) == 1 else outputs
+        if kwargs or len(args) != len(self._inputs):
+            try:
+                args = self.__signature__.bind(*args, **kwargs).args
+            except TypeError as error:
+                raise TypeError(f"{self.name}{self.__signature__}: {error}") from None
+        given = list(zip(self._inputs, args, strict=True))
+        pointers = self._kernel._pointers
+        tensors = [x for name, x in given if name in pointers and isinstance(x, (Tensor, Proxy))]
+        if not tensors or self._operator is None:
+            arguments = self._ruled.run(args)
+            outputs = tuple(arguments.native(name) for name in self._outputs)
+            return outputs[0] if len(outputs) == 1 else outputs
+        if isinstance(tensors[0], Tensor) and not has_kernels(tensors[0]):
+            raise ValueError(f"{self.name} got a tensor on {tensors[0].device}; expected the CPU or CUDA")
+        inputs = [x if name in pointers else self._number(name, x) for name, x in given]
+        results = binding.call_on(route.DEFAULT, self._operator, *inputs)  # it has no other backend
+        return results if self._operator.single else tuple(results)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("_kernel", "_rules", "_launch", "_backward")}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """Declares it anew, since an operator belongs to its process."""
+        rules = {name: rule for name, (rule, _) in state["_rules"].items()}
+        Function.__init__(
+            self, state["_kernel"], rules, [rule for rule, _ in state["_launch"]], state["_backward"]
+        )
 
     def __deepcopy__(self, memo: Any) -> Function:
         return self  # it never changes, and models that hold one get copied
 
     def __repr__(self) -> str:
         return f"<function {self.name}{self.__signature__} -> {', '.join(self._outputs)}>"
-
-
-class _Apply(torch.autograd.Function):
-    """Keeps only what the backward function asks for by name."""
-
-    @staticmethod
-    def forward(ctx: Any, function: Function, *inputs: Any) -> tuple[Tensor, ...]:
-        values, ctx.launch = function._run(inputs)
-        needed = {name: values[name] for name in function._backward_needs if name in values}
-        ctx.function, ctx.numbers = function, {n: x for n, x in needed.items() if not isinstance(x, Tensor)}
-        ctx.shapes = {name: getattr(values[name], "shape", ()) for name in function._differentiable}
-        ctx.saved = [name for name in needed if name not in ctx.numbers]
-        ctx.save_for_backward(*[needed[name] for name in ctx.saved])
-        return tuple(values[name] for name in function._outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        function: Function = ctx.function
-        known = ctx.numbers | dict(zip(ctx.saved, ctx.saved_tensors, strict=True))
-        known |= {f"grad_{name}": x for name, x in zip(function._outputs, incoming, strict=True)}
-        gradients = function._gradients(known, ctx.shapes, ctx.launch)
-        wanted = [name for name, need in zip(function._inputs, ctx.needs_input_grad[1:], strict=True) if need]
-        if missing := [name for name in wanted if name not in gradients]:
-            raise NotImplementedError(f"the backward of {function.name} gives no grad_{missing[0]}")
-        return None, *(gradients[name] if name in wanted else None for name in function._inputs)

@@ -45,7 +45,7 @@ class Kernel(Launcher):
                     f"{self.name}, argument {name}: writing to a tensor that requires a gradient would go "
                     "unseen by autograd; use .function(), or torch.no_grad()"
                 )
-        self._launch(Arguments(self, given), blocks, threads, shared_bytes)
+        self._launch(Arguments(self, given, self._pointers), blocks, threads, shared_bytes)
         for tensor in written.values():
             torch.autograd.graph.increment_version(tensor)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from rtkernels.lab._resources import compile_now
 from rtkernels.lab._sources import explained
@@ -44,14 +45,14 @@ def _library(array: Any) -> str | None:
 
 
 def integers(value: Any) -> tuple[int, ...] | None:
-    """From an integer or a sequence of them. None for anything else."""
+    """From an integer or a sequence of them. None for anything else. A compiler's symbols stay so."""
     try:
-        return tuple(map(operator.index, listed(value)))
+        return tuple(n if isinstance(n, torch.SymInt) else operator.index(n) for n in listed(value))
     except TypeError:
         return None
 
 
-def _dimensions(name: str, value: Any) -> tuple[int, ...]:
+def dimensions(name: str, value: Any) -> tuple[int, ...]:
     if not (sizes := integers(value)) or len(sizes) > 3:
         raise TypeError(f"{name} is {value!r}; expected an integer, or up to three")
     return sizes
@@ -69,9 +70,9 @@ def _aligned(host: Host, array: Array, vector: int) -> Array:
 class Arguments:
     """One call's arguments by name, with arrays as `Array`s, and the host that those share."""
 
-    def __init__(self, kernel: Launcher, given: Mapping[str, Any]) -> None:
+    def __init__(self, kernel: Launcher, given: Mapping[str, Any], pointers: Sequence[str]) -> None:
         self.values = dict(given)
-        arrays = {name: given[name] for name in kernel._pointers if given.get(name) is not None}
+        arrays = {name: given[name] for name in pointers if given[name] is not None}
         self.library = next(map(_library, arrays.values()), "numpy")
         for name, array in arrays.items():
             if _library(array) is None or _library(array) != self.library:
@@ -90,8 +91,7 @@ class Arguments:
             self.host = TorchHost(device, "emulator" if device == CPU else "auto")
         else:
             self.host = NumpyHost("emulator") if device == CPU else CupyHost(device)
-        dtypes = [self.values[name].dtype for name in kernel._generic if name in arrays]
-        self.kernel = kernel._specialised(dtypes[0] if dtypes else "float32")
+        self.kernel = kernel._specialised_for(self.values)
 
     def native(self, name: str) -> Any:
         """An array that the host allocated, as the caller's kind of array."""
@@ -146,15 +146,19 @@ class Launcher:
             self._kernels[dtype] = launch.Kernel("main", self.name, macros, route.Variant(sources))
         return self._kernels[dtype]
 
-    def _default_blocks(self, arguments: Arguments, threads: Any) -> int:
-        arrays = [arguments.values[name] for name in (*self._written, *self._pointers)]
+    def _specialised_for(self, values: Mapping[str, Any]) -> launch.Kernel:
+        dtypes = [values[name].dtype for name in self._generic if values.get(name) is not None]
+        return self._specialised(dtypes[0] if dtypes else "float32")
+
+    def _default_blocks(self, values: Mapping[str, Any], threads: Any) -> int:
+        arrays = [values[name] for name in (*self._written, *self._pointers)]
         size = next((array.size for array in arrays if array is not None), 1)
-        return launch.blocks_for(size, max(1, math.prod(_dimensions("threads", threads))))
+        return launch.blocks_for(size, max(1, math.prod(dimensions("threads", threads))))
 
     def _launch(self, arguments: Arguments, blocks: Any, threads: Any, shared_bytes: int) -> None:
         host, given = arguments.host, [arguments.values[p.name] for p in self._parameters]
-        blocks = self._default_blocks(arguments, threads) if blocks is None else blocks
-        shape = _dimensions("blocks", blocks), _dimensions("threads", threads)
+        blocks = self._default_blocks(arguments.values, threads) if blocks is None else blocks
+        shape = dimensions("blocks", blocks), dimensions("threads", threads)
         if not 0 <= operator.index(shared_bytes) <= _MOST_SHARED_BYTES:
             raise ValueError(f"shared_bytes is {shared_bytes}; the limit is {_MOST_SHARED_BYTES}")
         for parameter, array in zip(self._parameters, given, strict=True):

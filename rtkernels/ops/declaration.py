@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from rtkernels.ops.checks import Description, expect_floats, expect_shape, signature
@@ -27,6 +28,7 @@ class Backward(NamedTuple):
     fit: Callable[
         [Any, Any], Any
     ]  # fit(gradient, array): summed over what the array is broadcast to, and cast
+    results: Mapping[int, Any] = MappingProxyType({})  # by place, those in `Operator.reads_results`
 
 
 @dataclass(eq=False)
@@ -43,6 +45,7 @@ class Operator:
         differentiable: the arrays that have a gradient. Others count as constants.
         gradient_if: for some of those, the setting that must be true.
         unread: `unread(needs)` names arrays that `gradients` only describes, so they need not be kept.
+        reads_results: the places of the results that `gradients` reads. Only torch keeps them.
         replays: `replays(host, *arguments)` promises that this call touches memory only through `host`,
             and decides nothing by what it holds. See `Host.perform`.
         planned_from: small arrays that are the exception: on the CPU, their contents may decide things.
@@ -60,6 +63,7 @@ class Operator:
     differentiable: tuple[str, ...] = ()
     gradient_if: Mapping[str, str] = field(default_factory=dict)
     unread: Callable[[Collection[str]], Collection[str]] | None = None
+    reads_results: tuple[int, ...] = ()
     replays: Callable[..., bool] | None = None
     planned_from: tuple[str, ...] = ()
     batched: tuple[str, ...] = ()

@@ -13,7 +13,14 @@ from rtkernels.ops.declaration import Backward, Operator, Settings
 from rtkernels.torch.bridge import describe
 
 
-def remember(ctx: Any, operator: Operator, route: str, settings: Settings, tensors: Sequence[Tensor]) -> None:
+def remember(
+    ctx: Any,
+    operator: Operator,
+    route: str,
+    settings: Settings,
+    tensors: Sequence[Tensor],
+    results: Sequence[Tensor],
+) -> None:
     names, needs = operator.array_names(settings), operator.with_gradient(settings)
     tracked = [name for name, tensor in zip(names, tensors, strict=True) if tensor.requires_grad]
     needs = [name for name in needs if name in tracked]
@@ -26,6 +33,8 @@ def remember(ctx: Any, operator: Operator, route: str, settings: Settings, tenso
         # Autograd can neither keep an inference tensor, nor see NumPy change the sizes that we planned from.
         elif tensor.is_inference() or (name in operator.planned_from and tensor.is_cpu):
             kept[place] = tensor.clone()
+    for place in operator.reads_results:
+        kept.append(results[place])
     ctx.save_for_backward(*kept)
     ctx.call = operator, route, settings, needs, described
 
@@ -44,5 +53,6 @@ def gradients(ctx: Any, call_on: Callable[..., Any], grad_outputs: Sequence[Tens
     kept = list(ctx.saved_tensors)
     for place, description in described.items():
         kept[place] = description
-    backward = Backward(partial(call_on, route), _describe, needs, _fit)
+    results = {place: kept.pop() for place in reversed(operator.reads_results)}
+    backward = Backward(partial(call_on, route), _describe, needs, _fit, results)
     return operator.differentiate(backward, grad_outputs, settings, kept)

@@ -85,7 +85,7 @@ class Kernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Operator, str, Settings], layout: Hashable, *tensors: Tensor) -> Any:
         results = replay.run(*call, tensors, layout)
-        autograd.remember(ctx, *call, tensors)
+        autograd.remember(ctx, *call, tensors, results)
         return tuple(results)
 
     @staticmethod
@@ -119,7 +119,7 @@ class TransformedKernel(Kernel):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         operator, (route, settings), *tensors = inputs
-        autograd.remember(ctx, operator, route, settings, tensors)
+        autograd.remember(ctx, operator, route, settings, tensors, output)
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> NoReturn:

@@ -54,7 +54,7 @@ def register(operator: Operator) -> None:
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         route, settings, tensors = split(inputs)
-        autograd.remember(ctx, operator, route, settings, tensors)
+        autograd.remember(ctx, operator, route, settings, tensors, operator.listed(output))
         if operator.gradients and not operator.with_gradient(settings):
             ctx.mark_non_differentiable(*operator.listed(output))
 

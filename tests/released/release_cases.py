@@ -48,7 +48,8 @@ def signatures():
 
 
 def schemas():
-    return sorted(str(x) for x in torch._C._jit_get_all_schemas() if x.name.startswith("rtkernels::"))
+    ours = [str(x) for x in torch._C._jit_get_all_schemas() if x.name.startswith("rtkernels::")]
+    return sorted(x for x in ours if not x.startswith("rtkernels::lab_"))  # those belong to one process
 
 
 def _parser(*words):
