@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rtkernels.runtime import forks
 from rtkernels.runtime.arrays import Array
@@ -26,6 +26,18 @@ class Settings:
     patience_milliseconds: int = 10_000  # of CPU time for one block, before it counts as an endless loop
 
 
+class Counts(NamedTuple):
+    """What a launch asks of memory, as its source is written. Neither caches nor time are modelled."""
+
+    sectors: int = 0  # 32-byte pieces of global memory, summed over each warp's loads, stores and atomics
+    atomics: int = 0  # on global memory, by thread; a vector is one
+    bank_conflicts: int = 0  # further passes that the warps' accesses to shared memory need
+
+    @classmethod
+    def total(cls, parts: Iterable[Counts]) -> Counts:
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+
 class _Buffer(ctypes.Structure):
     _fields_ = (
         ("begin", ctypes.c_size_t),
@@ -38,6 +50,7 @@ class _Buffer(ctypes.Structure):
 
 _settings = Settings()
 _dry = threading.local()
+_counting = threading.local()
 
 
 @contextmanager
@@ -59,6 +72,16 @@ def dry_run() -> Iterator[list[tuple[Kernel, tuple[int, ...]]]]:
         yield _dry.launches
     finally:
         _dry.launches = outer
+
+
+@contextmanager
+def counting() -> Iterator[dict[str, Counts]]:
+    """Within the block, this thread's launches are counted, and summed by their kernels' names."""
+    outer, _counting.found = getattr(_counting, "found", None), {}
+    try:
+        yield _counting.found
+    finally:
+        _counting.found = outer
 
 
 def launcher(
@@ -86,14 +109,16 @@ def _emulate(
     if getattr(_dry, "launches", None) is not None:
         _dry.launches.append((kernel, block))
         return
-    chosen = _settings
-    library = kernel.compiled.get(chosen.architecture)
+    chosen, found = _settings, getattr(_counting, "found", None)
+    target = chosen.architecture, found is not None
+    library = kernel.compiled.get(target)
     if library is None:
-        library = kernel.compiled[chosen.architecture] = build.kernel_library(kernel, chosen.architecture)
+        library = kernel.compiled[target] = build.kernel_library(kernel, *target)
     sizes = [library.parameter_size(index) for index in range(len(kernel.parameters) + 1)]
     if sizes != [*kernel.staging.sizes, 0]:
         raise TypeError(f"{kernel.entry}: the compiled parameters differ from the signature as it was read")
     with forks.postponed:  # also keeps launches apart: the scheduler and shared memory are globals
+        build.scheduler().count_into(counts := None if found is None else (ctypes.c_uint64 * 3)())
         fault = build.scheduler().emulate(
             library.run_thread,
             ctypes.c_void_p(kernel.staging.table),
@@ -108,3 +133,5 @@ def _emulate(
         offset = build.scheduler().fault_offset()
     if fault:
         raise KernelFault(f"{kernel.entry}{build.source_lines(library, offset)}: {fault.decode()}")
+    if found is not None and counts is not None:
+        found[kernel.entry] = Counts.total([found.get(kernel.entry, Counts()), Counts(*counts)])

@@ -38,6 +38,8 @@ _KERNEL_FLAGS = [
     f"-I{_HERE}",
     f"-I{_HERE / 'include'}",
 ]
+# Without these g++ splits a vector load into its fields, each of which would count as a request.
+_WHOLE_ACCESSES = ["-fno-tree-sra", "-fno-tree-fre"]
 _DYNAMIC_SHARED = re.compile(
     r"\b(?:extern +__shared__|__shared__ +extern)\b(?: +__align__\([^;\n]*\))?([^;\n]*?)(\w+) *\[ *\]"
 )
@@ -95,12 +97,13 @@ def scheduler() -> ctypes.CDLL:
     return library
 
 
-def kernel_library(kernel: Kernel, architecture: int) -> ctypes.CDLL:
+def kernel_library(kernel: Kernel, architecture: int, counted: bool = False) -> ctypes.CDLL:
+    flags = _KERNEL_FLAGS + _WHOLE_ACCESSES * counted
     body = _DYNAMIC_SHARED.sub(r"auto* const \2 = (\1*)emulator_dynamic_shared", kernel.text)
     text = f'#include "device.h"\n{body}\n#line 1 "emulator"\nEXPORT_KERNEL({kernel.entry})\n'
     libraries = [str(_scheduler_path()), "-lm", "-lc", "-lgcc"]
     try:
-        path = _build(text, [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={architecture * 10}", *libraries])
+        path = _build(text, [*flags, f"-D__CUDA_ARCH__={architecture * 10}", *libraries])
     except CompileError as error:
         raise explain(kernel, architecture, str(error)) from None
     try:

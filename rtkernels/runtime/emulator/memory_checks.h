@@ -107,6 +107,10 @@ void check(const void* pointer, size_t size, bool writes, bool atomic, void* cod
     if (address < region.begin || address >= region.end || size > region.end - address) continue;
     if (writes && !region.writable) fault(code, "write to %s, which is const", region.name);
     if (region.history) check_races(region, address, size, writes, atomic, code);
+    // As if each array began a sector, which on a GPU it does.
+    const uintptr_t counted = address - (region.shared ? 0 : region.begin % SECTOR_BYTES);
+    const bool is_constant = !region.shared && address - library_base < library_end - library_base;
+    if (counts && !is_constant) count_access(counted, size, region.shared, atomic && writes, code);
     return;
   }
   out_of_bounds(address, size, writes, code);

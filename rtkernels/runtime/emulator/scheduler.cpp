@@ -73,6 +73,7 @@ volatile bool in_fiber;
 
 }  // namespace
 
+#include "counts.h"
 #include "memory_checks.h"
 #include "guards.h"
 
@@ -177,6 +178,7 @@ void run_block(int order, std::mt19937& random) {
           if (thread < thread_count && fibers[thread].state == State::ready) resume(thread);
           if (*message) return;
         }
+        if (counts) count_requests();
       } while (release_lanes(warp) || converge(warp));
     int waiting = 0;
     block_votes = 0;
