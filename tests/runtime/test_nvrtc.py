@@ -13,18 +13,28 @@ from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.sampling.filters import BILINEAR, DISCRETE, ROI_BILINEAR
 from rtkernels.runtime import cuda, nvrtc
 from rtkernels.runtime.copying import copy_kernel
-from rtkernels.runtime.route import BUILT_IN
+from rtkernels.runtime.route import BUILT_IN, Variant
 
 
-def attention(sink=None, dtype="float32", channels=32, points=(4,) * 4, reference=0, filter=BILINEAR):
+def attention(
+    sink=None, dtype="float32", channels=32, points=(4,) * 4, reference=0, filter=BILINEAR, candidate=False
+):
     real = "float64" if dtype == "float64" else "float32"
     form = AttentionForm(channels, points, filter, dtype, real, real, real, reference, real)
-    return attention_cuda.plan(form, 16, BUILT_IN, sink).kernel
+    plan = attention_cuda.scatter_plan if candidate and sink else attention_cuda.plan
+    return plan(form, 16, Variant(tuning={"attention_patch_forward": candidate}), sink).kernel
 
 
 def roi(name, sink="", dtype="float32", levels=1, planar_maps=False, planar_bins=False):
-    form = RoiForm(256, dtype, "float32", "float64" if dtype == "float64" else "float32", ROI_BILINEAR)
-    return roi_cuda.plan(name, form, levels, 16, planar_maps, planar_bins, BUILT_IN, sink).kernel
+    return roi_cuda.plan(name, roi_form(dtype), levels, 16, planar_maps, planar_bins, BUILT_IN, sink).kernel
+
+
+def roi_form(dtype="float32"):
+    return RoiForm(256, dtype, "float32", "float64" if dtype == "float64" else "float32", ROI_BILINEAR)
+
+
+def gather(dtype="float32", levels=1, planar=False):
+    return roi_cuda.gather_plan(roi_form(dtype), levels, 16, planar, dtype, BUILT_IN).kernel
 
 
 USUAL = {
@@ -37,6 +47,8 @@ USUAL = {
     "roi pyramid bfloat16 nchw": lambda: roi("roi_forward", "", "bfloat16", 4, planar_bins=True),
     "roi backward": lambda: roi("roi_backward", sampling.ATOMIC, levels=4),
     "roi box backward": lambda: roi("roi_box_backward"),
+    "attention scatter": lambda: attention(sampling.ATOMIC, candidate=True),
+    "roi gather": gather,
 }
 # These have no branch on the architecture that the usual ones lack, so each is compiled for one.
 OTHERS = {
@@ -56,6 +68,15 @@ OTHERS = {
     "transpose": lambda: roi_cuda.transpose_kernel("bfloat16", "float32"),
     "copy": lambda: copy_kernel("float16", "bfloat16", 4),
     "copy integers": lambda: copy_kernel("int64", "int32", 2),
+    "attention patch": lambda: attention(candidate=True),
+    "attention patch bfloat16 fused": lambda: attention(dtype="bfloat16", reference=2, candidate=True),
+    "attention scatter fixed point": lambda: attention(sampling.FIXED_POINT, candidate=True),
+    "attention scatter measure": lambda: attention(sampling.MEASURE, "float16", reference=4, candidate=True),
+    "attention scatter float64": lambda: attention(sampling.FIXED_POINT, "float64", 71, candidate=True),
+    "roi window": lambda: roi_cuda.window_plan(roi_form(), 1, BUILT_IN).kernel,
+    "roi window pyramid bfloat16": lambda: roi_cuda.window_plan(roi_form("bfloat16"), 4, BUILT_IN).kernel,
+    "roi gather pyramid float16 nchw": lambda: gather("float16", 4, True),
+    "roi lay out": lambda: roi_cuda.lay_out_kernel(roi_form(), 4, BUILT_IN),
 }
 CASES = [(name, architecture) for name in USUAL for architecture in nvrtc.ARCHITECTURES]
 CASES += [(name, nvrtc.ARCHITECTURES[i % 4]) for i, name in enumerate(OTHERS)]
@@ -76,7 +97,7 @@ def test_compiles_to_registers_with_the_signature_that_we_read(name, architectur
     assert parameter_sizes(report.ptx) == sizes
     if name in ("attention", "attention bfloat16 fused", "roi", "roi pyramid bfloat16 nchw"):
         assert re.search(r"ld\.global\.nc\.v4\.[ubf]32", report.ptx), "no 16-byte loads"
-    if name in ("attention backward", "roi backward"):
+    if name in ("attention backward", "roi backward", "attention scatter"):
         assert bool(re.search(r"(atom|red)\.global\S*\.v4\.f32", report.ptx)) == (architecture >= 90)
 
 

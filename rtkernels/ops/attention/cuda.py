@@ -1,4 +1,4 @@
-"""Launches cuda_src/attention_forward.cu and attention_backward.cu."""
+"""Launches cuda_src/attention_*.cu."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rtkernels.ops.attention.rules import Call, Form
+from rtkernels.ops.checks import MAX_SIDE
 from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import ITEMSIZE, Array
@@ -15,31 +16,21 @@ from rtkernels.runtime.launch import Kernel, blocks_for
 from rtkernels.runtime.route import Variant
 from rtkernels.runtime.source import C_TYPES
 
-_EXCHANGE_BYTES = 40 << 10
+_EXCHANGE_BYTES, _SHARED_BYTES = 40 << 10, 48 << 10
+_SCATTER_OWNERS, _SCATTER_LANES = 4, 8  # a level's usual points, and a head's usual vectors
+_MOST_TURNS = 1024
 
 
 class Plan(NamedTuple):
     kernel: Kernel
     threads: int
     queries_per_block: int
+    spans: int = 1  # blocks along y
 
 
-@lru_cache(maxsize=1024)
-def plan(form: Form, alignment: int, variant: Variant, sink: str | None = None) -> Plan:
-    """The forward kernel, or with a `sink` the backward one."""
-    name = "attention_backward" if sink else "attention_forward"
-    table = launch_table(variant)
-    threads = table[f"{name}_threads"]
-    # Backward takes four channels a thread in any dtype: that is one vector atomic.
-    strip = sampling.strip_for(
-        form.channels, form.value_dtype, alignment, table[f"{name}_lanes"], 4 if sink else 8
-    )
-    # The footprints that a block passes round must fit in shared memory, beside the levels.
-    footprint = (
-        -(-2 * form.filter.taps * (4 + ITEMSIZE[form.real] * (2 if form.filter.cuda_profile else 1)) // 16)
-        * 16
-    )
-    threads = min(threads, _EXCHANGE_BYTES * strip.lanes // (footprint * (strip.lanes + 1)) // 32 * 32 or 32)
+def _kernel(
+    name: str, form: Form, variant: Variant, strip: sampling.Strip, threads: int, **others: object
+) -> Kernel:
     macros = {
         "VALUE_T": C_TYPES[form.value_dtype],
         "LOCATION_T": C_TYPES[form.location_dtype],
@@ -52,25 +43,74 @@ def plan(form: Form, alignment: int, variant: Variant, sink: str | None = None) 
         "POINTS_PER_LEVEL": ", ".join(map(str, form.points)),
         "REFERENCE_SIZE": form.reference_size,
         "THREADS": threads,
-        "UNROLL": table[f"{name}_unroll"] if form.filter.taps <= 2 else 1,
         **strip.macros(),
         **form.filter.macros(),
-        **({"SINK": sink} if sink else {}),
+        **others,
     }
-    return Plan(Kernel(f"{name}.cu", name, macros, variant), threads, threads // strip.lanes)
+    return Kernel(f"{name}.cu", name, macros, variant)
 
 
-def _launch(host: Host, call: Call, rows: Array, sink: str | None, *outputs: Any) -> None:
-    kernel, threads, per_block = plan(call.form, sampling.alignment(call.value, rows), host.variant, sink)
+@lru_cache(maxsize=1024)
+def plan(form: Form, alignment: int, variant: Variant, sink: str | None = None) -> Plan:
+    """The forward kernel, or with a `sink` the backward one."""
+    name = "attention_backward" if sink else "attention_forward"
+    table = launch_table(variant)
+    threads = table[f"{name}_threads"]
+    # Backward takes four channels a thread in any dtype: that is one vector atomic.
+    strip = sampling.strip_for(
+        form.channels, form.value_dtype, alignment, table[f"{name}_lanes"], 4 if sink else 8
+    )
+    macros: dict[str, object] = {"UNROLL": table[f"{name}_unroll"] if form.filter.taps <= 2 else 1}
+    if sink:
+        macros["SINK"] = sink
+    elif table["attention_patch_forward"]:
+        name, threads = "attention_patch_forward", table["attention_patch_threads"]
+        macros["STRIP_ROWS"] = min(table["attention_patch_rows"], MAX_SIDE)
+    # The footprints that a block passes round must fit in shared memory, beside the levels.
+    footprint = (
+        -(-2 * form.filter.taps * (4 + ITEMSIZE[form.real] * (2 if form.filter.cuda_profile else 1)) // 16)
+        * 16
+    )
+    threads = min(threads, _EXCHANGE_BYTES * strip.lanes // (footprint * (strip.lanes + 1)) // 32 * 32 or 32)
+    return Plan(_kernel(name, form, variant, strip, threads, **macros), threads, threads // strip.lanes)
+
+
+@lru_cache(maxsize=1024)
+def scatter_plan(form: Form, alignment: int, variant: Variant, sink: str) -> Plan:
+    table = launch_table(variant)
+    strip = sampling.strip_for(form.channels, form.value_dtype, alignment, _SCATTER_LANES, 4)
+    real, levels = ITEMSIZE[form.real], 16 * (sum(form.points) + 8)
+    # In shared memory: a share of a query's gradient, four padded taps, and two buckets.
+    per_thread = (strip.channels * real + 8 + real) / _SCATTER_OWNERS + 4.5 * (real + 5) + 12
+    threads = table["attention_scatter_threads"]
+    while threads * per_thread + levels > _SHARED_BYTES:
+        threads = threads // 64 * 32
+    rows = min(table["attention_scatter_rows"], MAX_SIDE)
+    macros = {"UNROLL": 1, "SINK": sink, "OWNERS": _SCATTER_OWNERS, "STRIP_ROWS": rows}
+    kernel = _kernel("attention_scatter", form, variant, strip, threads, **macros)
+    spans = min(blocks_for(form.channels, strip.channels), 65535)
+    return Plan(kernel, threads, threads // _SCATTER_OWNERS, spans)
+
+
+def _launch(host: Host, chosen: Plan, call: Call, first: Sequence[Array], *last: Any) -> None:
+    """`first` and `last` are the arguments before and after those that describe the samples."""
     images, pixels, heads, _ = call.value.shape
     queries = call.locations.shape[1]
     levels = call.sizes or (0, 0) * len(call.form.points), call.shapes, call.starts
-    inputs = call.value, *levels, call.locations, call.weights, call.reference, pixels, queries, heads
-    kernel.launch(host, images * heads * blocks_for(queries, per_block), threads, *inputs, rows, *outputs)
+    samples = *levels, call.locations, call.weights, call.reference, pixels, queries, heads
+    grid = images * heads * blocks_for(queries, chosen.queries_per_block), chosen.spans
+    chosen.kernel.launch(host, grid, chosen.threads, *first, *samples, *last)
 
 
 def forward(host: Host, call: Call, out: Array) -> None:
-    _launch(host, call, out, None)
+    chosen = plan(call.form, sampling.alignment(call.value, out), host.variant)
+    if chosen.kernel.entry == "attention_forward":
+        _launch(host, chosen, call, [call.value], out)
+        return
+    is_encoder = call.locations.shape[1] == call.value.shape[1]  # other queries share no pixels
+    turns = min(launch_table(host.variant)["attention_patch_turns"], _MOST_TURNS) if is_encoder else 1
+    chosen = chosen._replace(queries_per_block=turns * chosen.queries_per_block)
+    _launch(host, chosen, call, [call.value], out, turns)
 
 
 def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) -> list[Array | None]:
@@ -85,13 +125,23 @@ def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) 
 
     def launch(sink: str, sums: Any, scales: Any, fixed: Any, headroom: int) -> None:
         others = (None, None, None) if sink == sampling.MEASURE else (locations, weights, per_head)
-        _launch(host, call, grad_output, sink, *others, sums[0], scales[0], fixed[0], headroom)
+        chosen = plan(form, sampling.alignment(call.value, grad_output), host.variant, sink)
+        _launch(
+            host, chosen, call, [call.value], grad_output, *others, sums[0], scales[0], fixed[0], headroom
+        )
 
+    def scatter(sink: str, sums: Any, scales: Any, fixed: Any, headroom: int) -> None:
+        chosen = scatter_plan(form, sampling.alignment(grad_output), host.variant, sink)
+        _launch(host, chosen, call, [], grad_output, sums[0], scales[0], fixed[0], headroom)
+
+    sorts = launch_table(host.variant)["attention_scatter"] and form.filter.taps <= 2
     if needs[0]:
         most_terms = call.locations.shape[1] * sum(form.points) * form.filter.taps**2
-        (sums,) = sampling.accumulate(host, [call.value.shape], form.real, most_terms, launch)
+        (sums,) = sampling.accumulate(
+            host, [call.value.shape], form.real, most_terms, scatter if sorts else launch
+        )
         value = host.dense(sums, form.value_dtype)
-    else:
+    if not needs[0] or (sorts and locations):
         launch(sampling.ATOMIC, [None], [None], [None], 0)
     if per_head and call.reference:
         reference = host.empty(call.reference.shape, call.reference.dtype)

@@ -1,4 +1,4 @@
-"""Launches cuda_src/roi_forward.cu, roi_backward.cu and roi_box_backward.cu."""
+"""Launches cuda_src/roi_*.cu."""
 
 from __future__ import annotations
 
@@ -11,13 +11,17 @@ from rtkernels.ops.roi_align import rules
 from rtkernels.ops.roi_align.rules import Form, Pooling
 from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.tuning import launch_table
-from rtkernels.runtime.arrays import Array, Shape
+from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import Kernel, blocks_for
 from rtkernels.runtime.route import Variant
 from rtkernels.runtime.source import C_TYPES
 
 _TRANSPOSE_TILE, _TRANSPOSE_THREADS = 32, (32, 8)
+_WARP, _MOST_ROWS = 32, 65535  # threads, and blocks along a grid's y
+_MOST_WINDOW_KILOBYTES = 47  # with the lattice, a block's shared memory
+_PATCH_SIDE, _MOST_GATHER_THREADS, _MOST_GATHER_CHANNELS = 4, 256, 4
+_LATTICE_WORDS = 32  # room for a Lattice of roi_lattice.cuh, in any dtype
 
 
 class Plan(NamedTuple):
@@ -25,6 +29,38 @@ class Plan(NamedTuple):
     threads: int
     spans: int
     least_blocks: int
+
+
+def _lattice_macros(form: Form, levels: int) -> dict[str, object]:
+    return {
+        "ROI_T": C_TYPES[form.roi_dtype],
+        "REAL_T": C_TYPES[form.real],
+        "LEVELS": levels,
+        "REACH": int(form.reach) if math.isfinite(form.reach) else -1,
+        "MAX_UNBOUNDED_SAMPLES": rules.MAX_UNBOUNDED_SAMPLES,
+    }
+
+
+def _plan(
+    name: str,
+    form: Form,
+    levels: int,
+    variant: Variant,
+    strip: sampling.Strip,
+    threads: int,
+    **others: object,
+) -> Plan:
+    macros = {
+        **_lattice_macros(form, levels),
+        "FEATURE_T": C_TYPES[form.dtype],
+        "CHANNELS": form.channels,
+        "THREADS": threads,
+        **strip.macros(),
+        **form.filter.macros(),
+        **others,
+    }
+    spans, least_blocks = blocks_for(form.channels, strip.channels), launch_table(variant)["roi_least_blocks"]
+    return Plan(Kernel(f"{name}.cu", name, macros, variant), threads, spans, least_blocks)
 
 
 @lru_cache(maxsize=1024)
@@ -43,23 +79,44 @@ def plan(
     # Atomics want a long run of one pixel's channels, whatever the layout of the bins.
     lanes = 1 if planar_maps else table["roi_planar_lanes" if planar_bins and not sink else "roi_lanes"]
     strip = sampling.strip_for(form.channels, form.dtype, alignment, lanes, 4 if sink else 8)
+    macros = {"PLANAR_MAPS": planar_maps, "PLANAR_BINS": planar_bins, **({"SINK": sink} if sink else {})}
+    return _plan(name, form, levels, variant, strip, threads, **macros)
+
+
+@lru_cache(maxsize=1024)
+def window_plan(form: Form, levels: int, variant: Variant) -> Plan:
+    table = launch_table(variant)
+    size = min(table["roi_window_kilobytes"], _MOST_WINDOW_KILOBYTES) << 10
+    macros = {"PLANAR_MAPS": True, "PLANAR_BINS": True, "WINDOW_BYTES": size}
+    strip = sampling.Strip(1, 1, 4)
+    return _plan("roi_window_forward", form, levels, variant, strip, table["roi_forward_threads"], **macros)
+
+
+@lru_cache(maxsize=1024)
+def gather_plan(
+    form: Form, levels: int, alignment: int, planar_maps: bool, dtype: str, variant: Variant
+) -> Plan:
+    """A whole warp shares the channels, and each thread sums its own for 16 pixels. `dtype` is the sums'."""
+    table = launch_table(variant)
+    most = max(1, min(table["roi_gather_channels"], _MOST_GATHER_CHANNELS) * 4 // ITEMSIZE[form.real])
+    held = min(most, blocks_for(form.channels, _WARP))
+    width = max(1, min(held & -held, alignment // ITEMSIZE[form.dtype], form.channels & -form.channels))
     macros = {
-        "FEATURE_T": C_TYPES[form.dtype],
-        "ROI_T": C_TYPES[form.roi_dtype],
-        "REAL_T": C_TYPES[form.real],
-        "CHANNELS": form.channels,
-        "LEVELS": levels,
         "PLANAR_MAPS": planar_maps,
-        "PLANAR_BINS": planar_bins,
-        "REACH": int(form.reach) if math.isfinite(form.reach) else -1,
-        "MAX_UNBOUNDED_SAMPLES": rules.MAX_UNBOUNDED_SAMPLES,
-        "THREADS": threads,
-        **strip.macros(),
-        **form.filter.macros(),
-        **({"SINK": sink} if sink else {}),
+        "OUT_T": C_TYPES[dtype],
+        "BINS_AT_ONCE": min(table["roi_gather_bins"], _WARP),
+        "LATTICE_WORDS": _LATTICE_WORDS,
     }
-    spans = blocks_for(form.channels, strip.channels)
-    return Plan(Kernel(f"{name}.cu", name, macros, variant), threads, spans, table["roi_least_blocks"])
+    threads = min(table["roi_gather_threads"], _MOST_GATHER_THREADS * 4 // ITEMSIZE[form.real])
+    return _plan(
+        "roi_gather", form, levels, variant, sampling.Strip(width, _WARP, held // width), threads, **macros
+    )
+
+
+@lru_cache(maxsize=256)
+def lay_out_kernel(form: Form, levels: int, variant: Variant) -> Kernel:
+    macros = _lattice_macros(form, levels) | {"LATTICE_WORDS": _LATTICE_WORDS}
+    return Kernel("roi_lay_out.cu", "roi_lay_out", macros, variant)
 
 
 @cache
@@ -77,6 +134,14 @@ def _transposed(host: Host, array: Array, shape: Shape, dtype: str, to_channels_
     return result
 
 
+def _sides(shapes: Sequence[Shape]) -> tuple[Shape, Shape]:
+    return tuple([shape[2] for shape in shapes]), tuple([shape[3] for shape in shapes])
+
+
+def _box_arguments(rois: Array, pooling: Pooling, shapes: Sequence[Shape]) -> tuple[Any, ...]:
+    return rois, *_sides(shapes), pooling.scales, shapes[0][0], *pooling[:2], *pooling[3:]
+
+
 def _launch(
     host: Host,
     chosen: Plan,
@@ -87,10 +152,8 @@ def _launch(
     *arrays: Any,
 ) -> None:
     boxes = rois.shape[0]
-    grid = boxes, min(chosen.spans, blocks_for(chosen.least_blocks, boxes), 65535) if splits else 1
-    sides = tuple([shape[2] for shape in shapes]), tuple([shape[3] for shape in shapes])
-    settings = pooling.scales, shapes[0][0], *pooling[:2], *pooling[3:]
-    chosen.kernel.launch(host, grid, chosen.threads, rois, *sides, *settings, *arrays)
+    grid = boxes, min(chosen.spans, blocks_for(chosen.least_blocks, boxes), _MOST_ROWS) if splits else 1
+    chosen.kernel.launch(host, grid, chosen.threads, *_box_arguments(rois, pooling, shapes), *arrays)
 
 
 def _read(
@@ -123,7 +186,55 @@ def forward(
     channels_last: bool,
     out: Array,
 ) -> None:
-    _read(host, "roi_forward", form, features, rois, pooling, channels_last, out)
+    if channels_last or not launch_table(host.variant)["roi_window_forward"]:
+        _read(host, "roi_forward", form, features, rois, pooling, channels_last, out)
+        return
+    chosen, shapes = window_plan(form, len(features), host.variant), [feature.shape for feature in features]
+    _launch(host, chosen, True, rois, pooling, shapes, features, out)
+
+
+def _laid_out(host: Host, form: Form, rois: Array, pooling: Pooling, shapes: Sequence[Shape]) -> list[Array]:
+    """The tables of roi_lay_out.cu."""
+    boxes, chunks = rois.shape[0], blocks_for(rois.shape[0], _WARP)
+    tables = [
+        host.empty((boxes, _LATTICE_WORDS), "int64"),
+        host.empty((boxes,), "int32"),
+        host.empty((boxes, 4), "float32"),
+        host.empty((chunks,), "int32"),
+    ]
+    kernel = lay_out_kernel(form, len(shapes), host.variant)
+    kernel.launch(host, chunks, _WARP, *_box_arguments(rois, pooling, shapes), boxes, *tables)
+    return tables
+
+
+def _gathered(
+    host: Host,
+    form: Form,
+    grad_output: Array,
+    rois: Array,
+    pooling: Pooling,
+    shapes: Sequence[Shape],
+    channels_last: bool,
+) -> list[Array]:
+    """The features' gradients without atomics, from a `grad_output` with channels last."""
+    layout = form, len(shapes), sampling.alignment(grad_output), not channels_last
+    kernel, threads, spans, _ = gather_plan(*layout, form.dtype, host.variant)
+    images, boxes, warps = shapes[0][0], rois.shape[0], threads // _WARP
+    patches = sum(blocks_for(h, _PATCH_SIDE) * blocks_for(w, _PATCH_SIDE * warps) for *_, h, w in shapes)
+    blocks = images * patches * spans
+    wanted = launch_table(host.variant)["roi_gather_least_warps"] // max(1, blocks * warps)
+    slices = max(1, min(wanted, boxes // _WARP, _MOST_ROWS))
+    sums = gradients = [host.empty(s, form.dtype, rules.strides_for(s, channels_last)) for s in shapes]
+    if slices > 1:
+        kernel = gather_plan(*layout, form.real, host.variant).kernel
+        sums = [host.empty((slices, gradient.size), form.real) for gradient in gradients]
+    tables = _laid_out(host, form, rois, pooling, shapes)
+    sizes = *_sides(shapes), images, *pooling[:2], boxes
+    kernel.launch(host, (blocks, slices), threads, *sizes, *tables, grad_output, sums)
+    if slices > 1:
+        for parts, gradient in zip(sums, gradients, strict=True):
+            sampling.sum_middle_axis(host, parts, slices, gradient.size, gradient)
+    return gradients
 
 
 def backward(
@@ -136,6 +247,11 @@ def backward(
     shapes: Sequence[Shape],
     channels_last: bool,
 ) -> list[Array]:
+    if launch_table(host.variant)["roi_gather"]:
+        if planar:
+            grad_output = _transposed(host, grad_output, grad_output.shape, form.dtype, True)
+        return _gathered(host, form, grad_output, rois, pooling, shapes, channels_last)
+
     def launch(sink: str, *targets: Any) -> None:
         alignment = sampling.alignment(grad_output)
         chosen = plan("roi_backward", form, len(shapes), alignment, False, planar, host.variant, sink)
