@@ -5,7 +5,7 @@
 #   tests, tests-FOLDER    the GPU tests: all, or those under tests/FOLDER
 #   memcheck, racecheck    `rtkernels check cuda` under that tool of compute-sanitizer
 #   bench-SUITE            one suite of `rtkernels bench`
-#   sweep                  candidates for the launch parameters
+#   tune                   `rtkernels tune`, into a file of its own; the user's tuning is left alone
 #
 # A part is stopped after $PART_SECONDS (default 420), so one fits a ten-minute job. Its log, and a
 # benchmark's JSON, grow under $OUT (default gpu-report/) as it runs, and outlast a timeout.
@@ -15,10 +15,10 @@ python=${PYTHON:-python3}
 out=${OUT:-gpu-report}
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
-[[ $# == 0 ]] && set -- tests memcheck racecheck bench-{attention,roi,forms,boxes} sweep
+[[ $# == 0 ]] && set -- tests memcheck racecheck bench-{attention,roi,forms,boxes} tune
 for part in "$@"; do
-  [[ $part =~ ^(tests|(tests|bench)-[a-z_]+|memcheck|racecheck|sweep)$ ]] || {
-    echo "Unknown part '$part'; expected tests, tests-FOLDER, memcheck, racecheck, bench-SUITE or sweep." >&2
+  [[ $part =~ ^(tests|(tests|bench)-[a-z_]+|memcheck|racecheck|tune)$ ]] || {
+    echo "Unknown part '$part'; expected tests, tests-FOLDER, memcheck, racecheck, bench-SUITE or tune." >&2
     exit 2
   }
 done
@@ -60,8 +60,8 @@ for part in "$@"; do
   bench-*)
     logged "$python" -m rtkernels bench "${part#bench-}" --device cuda --seconds 0.2 --json "$out/$part.json"
     ;;
-  sweep)
-    logged "$python" scripts/gpu_sweep.py
+  tune)
+    RTKERNELS_TUNING=$out/tuning.json logged "$python" -m rtkernels tune --seconds 360
     ;;
   esac
 done

@@ -1,14 +1,19 @@
 import math
 import os
+import tempfile
 
 import pytest
 import torch
 
 import rtkernels
+from rtkernels.ops import tuning_file
 from rtkernels.torch import memory, replay
 
 # Or JAX would take three quarters of a GPU's memory from the other tests.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# No test, nor a process that it starts, may see the user's own tuning.
+_tuning_folder = tempfile.TemporaryDirectory(prefix="rtkernels-tests-")
+os.environ["RTKERNELS_TUNING"] = os.path.join(_tuning_folder.name, "tuning.json")
 
 
 def pytest_collection_modifyitems(items):
@@ -40,6 +45,15 @@ def _seed():
 def _no_replays_from_other_tests():
     """They were planned without this test's patches."""
     replay.forget()
+
+
+@pytest.fixture
+def tuning_path(tmp_path, monkeypatch):
+    """For a test that saves a tuning."""
+    monkeypatch.setenv("RTKERNELS_TUNING", str(path := tmp_path / "cache" / "tuning.json"))
+    tuning_file.forget()
+    yield path
+    tuning_file.forget()
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from commands import ROOT, execute
 PYTHON = """#!/bin/sh
 [ "$1" = -c ] && exit
 echo "$@"
+echo "tuning: $RTKERNELS_TUNING"
 [ "$4" = slow ] && exec sleep 60
 exit 0
 """
@@ -29,6 +30,12 @@ def test_a_part_that_runs_out_of_time_keeps_its_log_and_the_next_runs(report, mo
     assert files and all((ROOT / file).is_file() for file in files)
 
 
+def test_tuning_goes_to_the_report(report):
+    execute("scripts/gpu_checks.sh", "tune")
+    command, file = (report / "tune.log").read_text().splitlines()
+    assert command.startswith("-m rtkernels tune") and file == f"tuning: {report}/tuning.json"
+
+
 def test_an_unknown_part_is_refused_before_any_runs(report):
-    assert "'nonesuch'" in execute("scripts/gpu_checks.sh", "sweep", "nonesuch", status=2).stderr
+    assert "'nonesuch'" in execute("scripts/gpu_checks.sh", "tune", "nonesuch", status=2).stderr
     assert not report.exists()

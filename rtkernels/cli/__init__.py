@@ -13,6 +13,7 @@ _COMMANDS = {
     "demo": "run both operators on a photograph, and draw the result",
     "check": "say which backends work, and verify each against the reference",
     "bench": "time the standard workloads beside every installed peer",
+    "tune": "find the fastest kernels for this GPU, and save them for later processes",
     "convert": "turn mmcv's and mmdeploy's custom nodes in an ONNX file into standard ONNX",
     "run": "run a script with rtkernels in place of its compiled extensions",
 }

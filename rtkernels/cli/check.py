@@ -10,8 +10,12 @@ from tqdm import tqdm
 
 from rtkernels import __version__
 from rtkernels.cli import CommandError
+from rtkernels.ops import tuning_file
+from rtkernels.ops.declaration import operator_names
+from rtkernels.runtime import cuda
 from rtkernels.testing.backends import BACKENDS, has_gpu, status
 from rtkernels.testing.operators import functions
+from rtkernels.testing.tuner import described
 from rtkernels.testing.verify import Verifier
 
 
@@ -36,6 +40,17 @@ def _verify(backend: str, full: bool) -> bool:
     return sound
 
 
+def _print_tuning() -> None:
+    for card in dict.fromkeys(cuda.card(f"cuda:{index}") for index in range(torch.cuda.device_count())):
+        entries, _ = tuning_file.read(card, operator_names())  # the first launch warns of the others
+        state = (
+            f"from {tuning_file.path()}" if entries else "none, so the defaults; `rtkernels tune` makes one"
+        )
+        print(f"  tuning for {card}: {state}")
+        for entry in entries:
+            print(f"    {entry.operator} ({entry.specialisation}): {described(entry.launch)}")
+
+
 def run(args: argparse.Namespace) -> int:
     for backend in args.backends:
         if backend not in BACKENDS:
@@ -45,5 +60,9 @@ def run(args: argparse.Namespace) -> int:
     for backend in args.backends or BACKENDS:
         works, remark = status(backend)
         print(f"{backend}: {'available' if works else 'not available'}: {remark}", flush=True)
+        if backend == "cuda" and works:
+            _print_tuning()
+        elif backend == "cuda":
+            print("  tuning: none in use")
         sound &= _verify(backend, args.full) if works else backend not in needed
     return int(not sound)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,12 +12,14 @@ import torch
 import rtkernels
 from rtkernels.lab._candidate import Candidate
 from rtkernels.lab._check import examine
+from rtkernels.lab._counts import count
 from rtkernels.lab._display import progress
 from rtkernels.lab._inputs import Given, built_in_name, launched_kernels, workloads_for
 from rtkernels.lab._resources import Resources, has_nvrtc
 from rtkernels.lab._results import Results, Row
 from rtkernels.lab._variant import Variant
 from rtkernels.runtime import route
+from rtkernels.runtime.emulator import Counts
 from rtkernels.runtime.launch import CompileError, Kernel
 from rtkernels.testing.calls import Call
 from rtkernels.testing.cases import Case
@@ -30,11 +31,7 @@ def _miniatures(calls: Sequence[Call]) -> list[Case]:
     """Small cases that run the same compiled kernels as these calls, which are all of one operator."""
     if not calls[0].function:
         return [Given(given=call) for call in calls]
-    record = record_of(calls[0].function)
-    if record.like:
-        return list(dict.fromkeys(case for call in calls for case in record.like(call)))
-    dtypes = dict.fromkeys(call.tensors()[0].dtype for call in calls)
-    return [replace(case, dtype=dtype) for dtype in dtypes for case in record.cases if case.quick]
+    return record_of(calls[0].function).miniatures(calls)
 
 
 class _Race:
@@ -44,6 +41,7 @@ class _Race:
         self.label, self.device, self.backward = label, device, backward
         self.calls, self.cases = [call.on(device) for call in calls], _miniatures(calls)
         self.rows: list[Row] = []
+        self.remarks: list[str] = []
         self.sound: dict[str, Candidate] = {}
 
     def _emulated(self, candidate: Candidate) -> list[Kernel]:
@@ -51,8 +49,14 @@ class _Race:
         launches = (launched_kernels(call, candidate.function(call), self.backward) for call in self.calls)
         return [kernel for kernels in launches for kernel in kernels] if self.device == "cpu" else []
 
-    def _describe_kernels(self, row: Row, kernels: list[Kernel]) -> None:
-        row.emulated = True
+    def _describe_kernels(self, row: Row, candidate: Candidate, kernels: list[Kernel]) -> None:
+        def runner(call: Call) -> Callable[[], Any]:
+            return candidate.narrowed(call).runner(self.backward, candidate.function(call))
+
+        row.emulated, counted = True, count(self.label, self.calls, runner)
+        self.remarks += counted.remarks
+        if counted.by_kernel:
+            row.sectors, row.atomics, row.bank_conflicts = Counts.total(counted.by_kernel.values())
         if has_nvrtc():
             with suppress(CompileError):  # NVRTC may lack a header too
                 reports = Resources(kernels, None, {}).values()
@@ -72,7 +76,7 @@ class _Race:
                 row.problem = f"{failure.kind}: {failure.message}"
                 return
         if kernels := self._emulated(candidate):
-            self._describe_kernels(row, kernels)
+            self._describe_kernels(row, candidate, kernels)
         else:
             self.sound[name] = candidate
 
@@ -86,11 +90,10 @@ class _Race:
             # Beside CUDA kernels that cannot be timed, the baseline's time on the CPU would mislead.
             if candidate := self.sound.get(baseline.name):
                 with rtkernels.backend("emulator"):
-                    kernels = self._emulated(candidate)
-                if kernels:
-                    self._describe_kernels(baseline, kernels)
-                else:
-                    self.rows.remove(baseline)
+                    if kernels := self._emulated(candidate):
+                        self._describe_kernels(baseline, candidate, kernels)
+                    else:
+                        self.rows.remove(baseline)
             return
         runs = {name: self._runner(candidate) for name, candidate in self.sound.items()}
         # Another filter is meant to differ from the built-in one, and has met its own reference.
@@ -145,7 +148,7 @@ def _compare(
         raise TypeError("a function that is not a built-in operator needs `reference` and `inputs`")
     candidates = named | {name: Candidate(item, reference, operator) for name, item in built.items()}
     workloads = workloads_for(inputs, records, operator)
-    rows: list[Row] = []
+    races: list[_Race] = []
     with route.choose("auto", ""), progress(None, "", len(workloads) * (len(named) + 1)) as bar:
         for label, calls in workloads.items():
             race = _Race(label, [each[0].narrowed(call) for call in calls], device, backward)
@@ -160,8 +163,9 @@ def _compare(
             bar.set_description(f"{label}: timing", refresh=False)
             race.finish(seconds)
             bar.update()
-            rows += race.rows
-    return Results(rows, built, device, backward)
+            races.append(race)
+    rows, remarks = [row for race in races for row in race.rows], [x for race in races for x in race.remarks]
+    return Results(rows, built, device, backward, [call for race in races for call in race.calls], remarks)
 
 
 def bench(
@@ -209,6 +213,8 @@ def tune(
     seconds: float = 1.0,
 ) -> Results:
     """`bench` over every combination of the values in `space`. The result's `best` is the fastest.
+
+    Its `save()` makes later calls like these, on this GPU and in any process, use the best launch parameters.
 
     Args:
         variant: a `Variant`, whose launch parameters and macros `space` names; or a function that takes

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from rtkernels.lab._counts import HEADINGS, Counted
 from rtkernels.lab._display import Table, Tabular
 from rtkernels.lab._sources import MISSING_CRT, explained
 from rtkernels.runtime import cuda, emulator, nvrtc
@@ -40,11 +41,17 @@ def _architecture_number(architecture: int | str | None) -> int:
 
 
 class Resources(Tabular, dict[str, nvrtc.Report]):
-    """By kernel name: its `registers`, `shared_bytes`, `spill_bytes`, `stack_bytes` and `ptx`."""
+    """By kernel name: its `registers`, `shared_bytes`, `spill_bytes`, `stack_bytes` and `ptx`.
+
+    Attributes:
+        counts: by kernel name, its `sectors`, `atomics` and `bank_conflicts`, if they were counted.
+    """
 
     def __init__(
         self, kernels: Iterable[Kernel], architecture: int | str | None, edited: Mapping[str, str]
     ) -> None:
+        self.counts: dict[str, emulator.Counts] = {}
+        self._remarks: list[str] = []
         self.architecture = number = _architecture_number(architecture)
         for kernel in kernels:
             reports = _reports.setdefault(kernel, {})
@@ -55,13 +62,23 @@ class Resources(Tabular, dict[str, nvrtc.Report]):
                 raise explained(error, edited) from None
             self[kernel.entry] = reports[number]
 
+    def _add(self, counted: Counted) -> None:
+        for name, counts in counted.by_kernel.items():
+            self.counts[name] = counts.total([self.counts.get(name, emulator.Counts()), counts])
+        self._remarks += counted.remarks
+
     def _table(self) -> Table:
         rows = [
             [name, *map(str, (used.registers, used.shared_bytes, used.spill_bytes, used.stack_bytes))]
             for name, used in self.items()
         ]
-        headings = "kernel", "registers", "shared bytes", "spilled bytes", "stack bytes"
-        return Table(f"Compiled for sm_{self.architecture}", headings, rows)
+        headings = ["kernel", "registers", "shared bytes", "spilled bytes", "stack bytes"]
+        if self.counts:
+            headings += HEADINGS
+            for row in rows:
+                row += [f"{n:,}" for n in self.counts.get(row[0], ())] or [""] * len(HEADINGS)
+        footnote = "\n".join(dict.fromkeys(self._remarks))
+        return Table(f"Compiled for sm_{self.architecture}", headings, rows, footnote)
 
 
 def compile_now(kernels: Iterable[Kernel], edited: Mapping[str, str]) -> None:

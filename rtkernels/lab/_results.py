@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
+import statistics
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from rtkernels.lab._display import Table, Tabular, figure
+from rtkernels.lab._variant import Variant
+from rtkernels.ops import tuning_file
+from rtkernels.ops.declaration import operator_names
+from rtkernels.testing.calls import Call
+from rtkernels.testing.sites import sites_of
 
 _NOT_TIMED = "CUDA source ran in the emulator, which says nothing about speed, so it has no time."
 
@@ -24,8 +30,11 @@ class Row:
     peak_megabytes: float | None = None
     problem: str = ""  # why it was rejected
     emulated: bool = False
-    registers: int | None = None  # the most of its kernels'; these two only where it was emulated
+    registers: int | None = None  # the most of its kernels'; from here on, only where it was emulated
     spill_bytes: int | None = None
+    sectors: int | None = None  # these three are summed over its launches
+    atomics: int | None = None
+    bank_conflicts: int | None = None
     checked: bool = True  # false if the emulator lacks something that it uses
 
     def _verdict(self) -> str:
@@ -34,21 +43,69 @@ class Row:
         return "right, not timed" * self.emulated if self.checked else "not checked, not timed"
 
 
+def _launch_of(contender: Any) -> Mapping[str, int]:
+    """Its launch parameters, if it changes nothing else."""
+    if not isinstance(contender, Variant) or contender._changes.sources or contender._changes.macros:
+        return {}
+    return contender._changes.tuning
+
+
 class Results(Tabular):
-    def __init__(self, rows: list[Row], contenders: Mapping[str, Any], device: str, backward: bool) -> None:
-        self.rows, self._contenders = rows, contenders
+    def __init__(
+        self,
+        rows: list[Row],
+        contenders: Mapping[str, Any],
+        device: str,
+        backward: bool,
+        calls: Sequence[Call],
+        remarks: Sequence[str],
+    ) -> None:
+        self.rows, self._contenders, self._remarks = rows, contenders, remarks
+        self._calls, self._backward = calls, backward
+        self._deterministic = torch.are_deterministic_algorithms_enabled()
         self._passes = "Forward and backward" if backward else "Forward"
         threads = f"the CPU ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
         self._hardware = threads if device == "cpu" else torch.cuda.get_device_name(device)
 
-    @property
-    def best(self) -> Any:
-        """The fastest contender that was right on every workload. None if none could be timed."""
+    def _fastest(self) -> str | None:
         times = {
             name: [row.milliseconds for row in self.rows if row.name == name] for name in self._contenders
         }
         scores = {name: math.prod(found) for name, found in times.items() if None not in found}  # type: ignore[arg-type]
-        return self._contenders[min(scores, key=scores.__getitem__)] if scores else None
+        return min(scores, key=scores.__getitem__, default=None)
+
+    @property
+    def best(self) -> Any:
+        """The fastest contender that was right on every workload. None if none could be timed."""
+        name = self._fastest()
+        return None if name is None else self._contenders[name]
+
+    def save(self) -> bool:
+        """Saves the best launch parameters, as `rtkernels tune` does, for calls like those that were timed.
+
+        Returns:
+            False if the built-in operator, with the tuning that it has, was as fast. Nothing is saved then.
+        """
+        if (name := self._fastest()) is None:
+            raise ValueError("no contender was timed, so there is nothing to save; CUDA kernels need a GPU")
+        if not (launch := _launch_of(self.best)) or self.rows[0].name != "built-in":
+            raise ValueError(
+                f"{name} cannot be saved; expected a Variant that changes only launch parameters, timed "
+                "beside the built-in operator"
+            )
+        speed_up = statistics.geometric_mean([row.speed_up or 1 for row in self.rows if row.name == name])
+        if speed_up <= 1:
+            return False
+        timed = [_launch_of(self._contenders.get(row.name)) for row in self.rows if row.milliseconds]
+        entries = {}
+        for call in self._calls:
+            for site in sites_of(call, self._backward, self._deterministic):
+                # A kernel that no contender changed keeps the tuning that it has.
+                if any(site.plan(other).identity != site.plan({}).identity for other in timed):
+                    entries[site.key] = site.entry(launch, speed_up)
+        for card in {entry.card for entry in entries.values()}:
+            tuning_file.save(card, [*entries.values()], operator_names())
+        return bool(entries)
 
     def _table(self) -> Table:
         columns = {
@@ -57,6 +114,9 @@ class Results(Tabular):
             "peak MB": ("peak_megabytes", "{:.0f}"),
             "registers": ("registers", "{}"),
             "spilled bytes": ("spill_bytes", "{}"),
+            "sectors": ("sectors", "{:,}"),
+            "atomics": ("atomics", "{:,}"),
+            "bank conflicts": ("bank_conflicts", "{:,}"),
         }
         figures = {
             heading: [
@@ -69,6 +129,7 @@ class Results(Tabular):
         names = [row.workload for row in self.rows], [row.name for row in self.rows]
         notes = list(dict.fromkeys(f"{row.name}: {row.problem}" for row in self.rows if row.problem))
         notes += [_NOT_TIMED] * any(row.emulated and row.checked for row in self.rows)
+        notes += dict.fromkeys(self._remarks)
         title = f"{self._passes}, on {self._hardware}" if "ms" in figures else f"{self._passes}, not timed"
         cells = list(zip(*names, *figures.values(), verdicts, strict=True))
         return Table(title, ["workload", "contender", *figures, ""], cells, "\n".join(notes))

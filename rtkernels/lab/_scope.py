@@ -10,9 +10,10 @@ from typing import Any, ClassVar, TypeVar
 
 import rtkernels
 from rtkernels.lab import _identity
+from rtkernels.lab._counts import count
 from rtkernels.lab._inputs import launched_kernels, workloads_for
 from rtkernels.lab._resources import Resources
-from rtkernels.runtime import route
+from rtkernels.runtime import emulator, route
 from rtkernels.runtime.launch import Kernel
 from rtkernels.testing.record import Record
 
@@ -105,9 +106,16 @@ class Scope:
         Args:
             architecture: such as 80 or "sm_120". The default is this GPU's, or else 90.
             inputs: as for `bench`; kernels are compiled for their dtypes and sizes. The default is
-                float32 with the usual sizes.
+                float32 with the usual sizes. Given inputs, the emulator also counts each kernel's sectors,
+                atomics and bank conflicts.
         """
-        return Resources(self._kernels(inputs), architecture, self._edited)
+        found = Resources(self._kernels(inputs), architecture, self._edited)
+        if inputs is not None:
+            workloads = workloads_for(inputs, self._records, next(iter(self._records[0].functions)))
+            with route.choose("emulator", self._key), emulator.settings(architecture=found.architecture):
+                for label, calls in workloads.items():
+                    found._add(count(label, calls, lambda call: call.on("cpu").runner(True)))
+        return found
 
 
 def _rebuild(key: str) -> route.Variant:

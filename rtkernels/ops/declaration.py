@@ -11,9 +11,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from rtkernels.ops import tuning_file
 from rtkernels.ops.checks import Description, expect_floats, expect_shape, signature
-from rtkernels.runtime.arrays import CPU, Array
+from rtkernels.runtime.arrays import CPU, FLOATS, Array
 from rtkernels.runtime.host import Host
+from rtkernels.runtime.route import BUILT_IN, Variant
 
 # A call's arguments, with the number of arrays in place of each array, list of arrays or None.
 Settings = tuple[Any, ...]
@@ -51,6 +53,8 @@ class Operator:
         planned_from: small arrays that are the exception: on the CPU, their contents may decide things.
         batched: arrays whose first axis, like the results', is one of independent items. For `vmap`.
         known_as: what the public function calls an array, for messages.
+        tuned_by: in a few words, what besides dtype decides the best launch parameters. Tunings are saved
+            under these words, so they leave out sizes that change from step to step.
     """
 
     name: str
@@ -68,6 +72,7 @@ class Operator:
     planned_from: tuple[str, ...] = ()
     batched: tuple[str, ...] = ()
     known_as: Mapping[str, str] = field(default_factory=dict)
+    tuned_by: Callable[..., str] | None = None
 
     def __post_init__(self) -> None:
         self.kinds, self.names = zip(*[text.split() for text in self.parameters.split(",")], strict=True)
@@ -139,6 +144,21 @@ class Operator:
     def listed(self, results: Any) -> Sequence[Any]:
         return [results] if self.single else results
 
+    def specialisation(self, host: Host, arguments: Sequence[Any]) -> str:
+        """The calls that share a saved tuning with this one."""
+        dtypes = [array.dtype for array in self.split(arguments)[1] if array.dtype in FLOATS]
+        words = ["float64"] if "float64" in dtypes else dtypes[:1]
+        words += [self.tuned_by(*arguments)] if self.tuned_by else []
+        return ", ".join(words + ["deterministic"] * host.deterministic)
+
+    def _variant(self, host: Host, arguments: Sequence[Any]) -> Variant:
+        """The saved tuning, unless the lab has a variant in force."""
+        if host.variant.observer:
+            host.variant.observer(host, self, arguments)
+        if host.variant is BUILT_IN and (saved := tuning_file.in_use(host, operator_names)):
+            return saved.get((self.name, self.specialisation(host, arguments)), BUILT_IN)
+        return host.variant
+
     def run(self, host: Host, *arguments: Any, out: Sequence[Array] = (), **options: Any) -> Sequence[Array]:
         """The one way to the kernels. With `out`, the results end up there, in any layout and dtype."""
         settings, arrays = self.split(arguments)
@@ -146,14 +166,20 @@ class Operator:
         for target, result in zip(out, expected, strict=False):
             expect_floats("the output", target, host.device)
             expect_shape("the output", target, "the result's", result.shape)
-        if self.compute:
-            results = self.listed(self.compute(host, *arguments, **options))
-        else:
-            shape, dtype, _, strides = signature(expected[0])
-            direct = out and _can_fill(out[0], expected[0], arrays)
-            results = out if direct else [host.empty(shape, dtype, strides)]
-            if self.fill and 0 not in shape:
-                self.fill(host, results[0], *arguments, **options)
+        outer = host.variant
+        if host.backend != CPU:
+            host.variant = self._variant(host, arguments)
+        try:
+            if self.compute:
+                results = self.listed(self.compute(host, *arguments, **options))
+            else:
+                shape, dtype, _, strides = signature(expected[0])
+                direct = out and _can_fill(out[0], expected[0], arrays)
+                results = out if direct else [host.empty(shape, dtype, strides)]
+                if self.fill and 0 not in shape:
+                    self.fill(host, results[0], *arguments, **options)
+        finally:
+            host.variant = outer
         for target, result in zip(out, results, strict=False):
             if target is not result:
                 host.copy(target, result)
@@ -192,3 +218,8 @@ def declared_operators() -> Iterator[Operator]:
     """Those that the packages in ops/ declare."""
     for package in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
         yield from (x for x in vars(_module(package.name)).values() if isinstance(x, Operator))
+
+
+@cache
+def operator_names() -> frozenset[str]:
+    return frozenset(operator.name for operator in declared_operators())

@@ -157,6 +157,13 @@ def launcher(
     return start
 
 
+@cache
+def card(device: str) -> str:
+    """Its model and architecture."""
+    found = load_cupy().cuda.runtime.getDeviceProperties(_index(device))
+    return f"{found['name'].decode(errors='replace')}, sm_{found['major']}{found['minor']}"
+
+
 def current_stream(device: str) -> int:
     with _on(device):
         return load_cupy().cuda.get_current_stream().ptr

@@ -49,7 +49,7 @@ class Kernel:
     def __init__(
         self, file: str, entry: str, macros: Mapping[str, object], variant: Variant = BUILT_IN
     ) -> None:
-        self.entry = entry
+        self.file, self.entry = file, entry
         self.macros = {**macros, **variant.macros}
         self.text = source.assemble(file, self.macros, variant.sources)
         self.compiled: dict[object, Any] = {}  # by device, or by emulated architecture

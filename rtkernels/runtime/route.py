@@ -29,6 +29,7 @@ class Variant:
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # replaced passes
     filter: Any = None  # an interpolation filter in place of the operator's own
     operators: tuple[str, ...] = ()  # those whose results it may change
+    observer: Callable[..., None] | None = None  # is told (host, operator, arguments) before each run
 
 
 BUILT_IN = Variant()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import rtkernels
@@ -41,6 +41,8 @@ class Record:
     # Arguments that have gradients only if a flag is set, by the flag's name.
     gradient_flags: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     workloads: Mapping[str, Callable[[], Call]] = field(default_factory=dict)  # the lab's default is first
+    # Some of those again, with the same kernels and sampling pattern, but small enough for the emulator.
+    small_workloads: Mapping[str, Callable[[], Call]] = field(default_factory=dict)
     suite: str = ""  # the benchmark's suite that has its rows
     rows: Callable[[str], Rows] = lambda device: {}  # it beside its peers
     selects: bool = False  # it picks rows of its inputs, so the result's size depends on their values
@@ -53,6 +55,13 @@ class Record:
     like: Callable[[Call], Sequence[Case]] | None = None
     # The public call, from a registered operator's name and arguments, where those differ from its own.
     captured: Callable[..., Call] | None = None
+
+    def miniatures(self, calls: Sequence[Call]) -> list[Case]:
+        """Small cases that run the same compiled kernels as these calls."""
+        if self.like:
+            return list(dict.fromkeys(case for call in calls for case in self.like(call)))
+        dtypes = dict.fromkeys(call.tensors()[0].dtype for call in calls)
+        return [replace(case, dtype=dtype) for dtype in dtypes for case in self.cases if case.quick]
 
     def call(self, function: str, *args: Any, **kwargs: Any) -> Call:
         """With every gradient that the function gives for these arguments."""

@@ -152,11 +152,15 @@ class Verifier:
     reference: Callable[..., Any] | None = None  # is given float64, under backend("reference")
     tolerance: float | None = None
     repeats: bool = False  # also makes the second call, which is recorded, and the third, which is replayed
+    answers: dict[Case, list[Tensor]] | None = None  # keeps the reference's, for cases that come again
 
     def run(self, case: Case) -> Failure | None:
         """An error in the reference is raised; one in the function is a failure."""
         original = case.call()
-        expected = oracle(original, self.reference)
+        if self.answers is None:
+            expected = oracle(original, self.reference)
+        elif not (expected := self.answers.get(case, [])):
+            expected = self.answers[case] = oracle(original, self.reference)
         if self.repeats:
             replay.forget()
         remarks = _REPEATS if self.repeats else _REPEATS[:1]

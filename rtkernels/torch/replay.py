@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import Operator, Settings
 from rtkernels.runtime.arrays import Array, Shape, Stream
 from rtkernels.torch import memory, private, shortcut
@@ -32,6 +33,9 @@ _threads, _deterministic = torch.get_num_threads, torch.are_deterministic_algori
 def forget() -> None:
     _seen.clear()
     _replays.clear()
+
+
+tuning_file.after_change.append(forget)
 
 
 def _copy(destination: Tensor, to_layout: Any, source: Tensor, from_layout: Any) -> None:

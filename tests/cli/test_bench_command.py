@@ -1,17 +1,12 @@
 import dataclasses
 import json
-import runpy
 import sys
-from pathlib import Path
 
-import numpy as np
 import torch
 
-import rtkernels
 from rtkernels.cli import main
-from rtkernels.ops.tuning import LAUNCH
 from rtkernels.testing import timing
-from rtkernels.testing.operators import attention, records
+from rtkernels.testing.operators import records
 from rtkernels.testing.timing import Contest, hold
 
 
@@ -52,25 +47,6 @@ def test_a_wrong_or_failing_contender_is_not_timed():
         "right": ones.clone,
     }
     assert [t.name for t in hold(Contest(runs), seconds=0) if t.milliseconds] == ["ours", "right"]
-
-
-def test_the_gpu_sweep_runs_in_the_emulator(monkeypatch):
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "gpu_sweep.py"))
-    space = script["SPACE"]
-    assert set(space) == {name for name in LAUNCH if name.startswith(("attention", "roi"))}
-    for name in set(space) - {"attention_forward_lanes"}:
-        del space[name]
-    monkeypatch.setitem(
-        attention.RECORD.workloads, "encoder", lambda: attention.realistic(((3, 3), (2, 2)), 1, None, heads=1)
-    )
-    monkeypatch.setattr(timing, "_TURN_SECONDS", 1e-9)
-    with rtkernels.backend("emulator"):
-        ((name, ratios),) = script["sweep"]("cpu", 0)
-    assert (
-        name == "attention_forward_lanes"
-        and set(ratios) == {4, 32}
-        and np.isfinite(list(ratios.values())).all()
-    )
 
 
 def test_the_rows_that_were_finished_survive_an_interruption(monkeypatch, tmp_path):

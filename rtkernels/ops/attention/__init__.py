@@ -70,8 +70,25 @@ def _reads_nothing(call: Call) -> bool:
     return 0 in call.locations.shape or 0 in call.value.shape
 
 
+def _plain_kind(value: Array, *arguments: Any) -> str:
+    _, _, locations, _, points, method = arguments
+    counts = " ".join(map(str, points or (locations.shape[4],) * locations.shape[3]))
+    queries = "encoder" if locations.shape[1] == value.shape[1] else "decoder"
+    return f"{queries}, {value.shape[3]} channels, points {counts}, {method}"
+
+
+def _fused_kind(value: Array, *arguments: Any) -> str:
+    shapes, sizes, _, offsets, logits = arguments
+    return _plain_kind(value, shapes, sizes, offsets, logits, (), "bilinear")
+
+
 def _declare(
-    name: str, parameters: str, check: Callable[..., Any], make_call: Callable[..., Call], *inputs: str
+    name: str,
+    parameters: str,
+    check: Callable[..., Any],
+    make_call: Callable[..., Call],
+    kind: Callable[..., str],
+    *inputs: str,
 ) -> tuple[Operator, Operator]:
     """`inputs` name the value, locations, weights and any reference points: the order of the gradients."""
     parameters = f"Tensor value, Tensor? spatial_shapes, SymInt[] level_sizes, {parameters}"
@@ -109,6 +126,7 @@ def _declare(
         gradients=gradients,
         differentiable=inputs,
         batched=inputs,
+        tuned_by=kind,
         **shared,
     )
     backward_operator = Operator(
@@ -118,6 +136,7 @@ def _declare(
         returns="Tensor[]",
         compute=compute_gradients,
         batched=("grad_output", *inputs),
+        tuned_by=lambda grad_output, needs, *arguments: kind(*arguments),
         **shared,
     )
     return operator, backward_operator
@@ -128,6 +147,7 @@ PLAIN, PLAIN_BACKWARD = _declare(
     "Tensor sampling_locations, Tensor attention_weights, int[] points_per_level, str method",
     rules.check_plain,
     _plain_call,
+    _plain_kind,
     *("value", "sampling_locations", "attention_weights"),
 )
 FUSED, FUSED_BACKWARD = _declare(
@@ -135,5 +155,6 @@ FUSED, FUSED_BACKWARD = _declare(
     "Tensor reference_points, Tensor sampling_offsets, Tensor attention_logits",
     rules.check_fused,
     _fused_call,
+    _fused_kind,
     *("value", "sampling_offsets", "attention_logits", "reference_points"),
 )

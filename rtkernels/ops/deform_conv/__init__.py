@@ -23,6 +23,14 @@ def _convolve(host: Host, out: Array, *arguments: Any) -> None:
     kernel_pass(host, __name__, "forward", "deform_conv_")(host, Call(*arguments), out)
 
 
+def _kind(input: Array, offset: Array, weight: Array, *_: Any) -> str:
+    filters, group_channels, height, width = weight.shape
+    groups = (
+        f"{input.shape[1] // max(1, group_channels)} and {offset.shape[1] // (2 * height * width)} groups"
+    )
+    return f"{input.shape[1]} to {filters} channels, {height}x{width}, {groups}"
+
+
 def _gradients(backward: Backward, grad_output: Any, *arguments: Any) -> dict[str, Any]:
     given = dict(zip(Gradients._fields, arguments, strict=False))
     names = [name for name, array in given.items() if array is not None and name in backward.needs]
@@ -39,6 +47,7 @@ CONVOLVE = Operator(
     differentiable=Gradients._fields,
     replays=in_cuda,
     batched=("input", "offset", "mask"),
+    tuned_by=_kind,
 )
 
 
@@ -70,5 +79,6 @@ BACKWARD = Operator(
     _infer_gradients,
     returns="Tensor[]",
     compute=_compute_gradients,
+    tuned_by=lambda _, *arguments: _kind(*arguments),
     replays=in_cuda,
 )

@@ -47,6 +47,14 @@ def _replays(host: Host, features: list[Array], rois: Array, *settings: Any) -> 
     return in_cuda(host) or rules.is_small(features[0], rois, Pooling(*settings[:-1]))
 
 
+def _kind(channels: int, levels: int, channels_last: bool) -> str:
+    return f"{channels} channels, {levels} level{'s' * (levels > 1)}, {'NHWC' if channels_last else 'NCHW'}"
+
+
+def _kind_of(features: list[Array], *_: Any) -> str:
+    return _kind(features[0].shape[1], len(features), is_channels_last(features[0]))
+
+
 def _gradients(backward: Backward, grad_output: Any, features: Any, rois: Any, *settings: Any) -> Any:
     found, pooling = {}, settings[:-1]
     if "features" in backward.needs:
@@ -69,6 +77,7 @@ POOL = Operator(
     unread=lambda needs: () if "rois" in needs else ("features",),
     replays=_replays,
     known_as={"features": "input"},
+    tuned_by=_kind_of,
 )
 
 
@@ -105,6 +114,7 @@ FEATURE_BACKWARD = Operator(
     returns="Tensor[]",
     compute=_feature_gradients,
     replays=in_cuda,
+    tuned_by=lambda _, rois, sizes, channels_last, *pooling: _kind(sizes[1], len(sizes) // 4, channels_last),
 )
 
 
@@ -129,4 +139,5 @@ BOX_BACKWARD = Operator(
     _infer_box_gradient,
     compute=_box_gradient,
     replays=lambda host, _, *arguments: _replays(host, *arguments, True),
+    tuned_by=lambda _, *arguments: _kind_of(*arguments),
 )

@@ -78,6 +78,7 @@ def _around(base: Attention) -> list[Attention]:
     """Cases that all run the same compiled kernels as `base`."""
     odd = tuple((5 + 2 * level, 7 if level % 2 else 3) for level in range(len(base.levels)))
     many = replace(base, images=2, queries=67, heads=3, levels=odd, placement="borders")
+    encoder = replace(base, queries=sum(height * width for height, width in odd), levels=odd, heads=1)
     return [
         replace(base, images=1, queries=1, heads=1),
         replace(base, topic="borders", queries=9, placement="borders"),
@@ -86,6 +87,7 @@ def _around(base: Attention) -> list[Attention]:
         replace(base, topic="empty inputs", queries=0),
         replace(base, topic="empty inputs", images=0),
         replace(many, topic="odd sizes"),
+        replace(encoder, topic="odd sizes", placement="borders"),
         replace(many, topic="thread order", queries=35, order=7),
     ]
 
@@ -169,6 +171,13 @@ _WORKLOADS = {
     "rf-detr": partial(realistic, ((44, 44),), 1, 300, heads=16, channels=16, points=2),
 }
 _fused_encoder = partial(_WORKLOADS["encoder"], fused=True)
+_small_encoder = partial(realistic, ((32, 48), (16, 24), (8, 12), (4, 6)), 1, None, heads=1)
+_SMALL_WORKLOADS = {
+    "encoder": _small_encoder,
+    "encoder-fused": partial(_small_encoder, fused=True),
+    "decoder": partial(realistic, DETR_LEVELS, 1, 900, heads=1),
+    **{name: partial(_WORKLOADS[name], heads=1) for name in ("rt-detr", "d-fine", "rf-detr")},
+}
 
 
 def grid_sample_attention(
@@ -247,6 +256,7 @@ RECORD: Record = Record(
     cases=_cases(),
     examples=[Attention(images=2, queries=5, form=form) for form in ("bilinear", "fused points")],
     workloads={"decoder": _WORKLOADS["decoder"], **_WORKLOADS, "encoder-fused": _fused_encoder},
+    small_workloads=_SMALL_WORKLOADS,
     suite="attention",
     rows=partial(rows.each_pass, _WORKLOADS, _contest),
     kinked=2,

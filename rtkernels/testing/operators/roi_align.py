@@ -124,6 +124,14 @@ _WORKLOADS: dict[str, Callable[[], Call]] = {
 }
 
 
+def _small(channels_last: bool) -> Call:
+    """A 32nd of one image of "roi", with as many boxes to a pixel."""
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    features = torch.randn(1, 256, 32, 64, generator=torch.Generator().manual_seed(1))
+    rois = torch.cat([torch.zeros(16, 1), rotated_boxes(16) / torch.tensor([4, 8, 1, 1, 1])], 1)
+    return _call([features.contiguous(memory_format=layout)], rois, 7, [0.25], 2)
+
+
 def _level_by_level(
     pool: Any, features: list[Tensor], rois: Tensor, size: int, scales: Any, ratio: int
 ) -> Tensor:
@@ -177,6 +185,7 @@ RECORD: Record = Record(
         RoIAlign(images=2, boxes=5, channels=8, levels=((12, 14), (6, 7))),
     ],
     workloads=_WORKLOADS,
+    small_workloads={"roi": partial(_small, True), "roi-nchw": partial(_small, False)},
     suite="roi",
     rows=partial(rows.each_pass, _WORKLOADS, _contest),
     divisible=(0, (1,)),
