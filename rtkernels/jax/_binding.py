@@ -85,7 +85,7 @@ def _bound(operator: Operator, route: str, settings: Settings) -> Callable[..., 
         needs = operator.with_gradient(settings)
         if operator.gradients and not needs:
             return (None,) * len(arrays)
-        tools = Backward(partial(_call_on, route), _describe, needs, _fit)
+        tools = Backward(partial(_call_on, route), _describe, needs, _fit, route)
         return tuple(operator.differentiate(tools, grad_outputs, settings, arrays))
 
     bound = jax.custom_vjp(forward)

@@ -27,10 +27,18 @@ class Backward(NamedTuple):
     call: Callable[..., Any]  # call(operator, *arguments), on the backend of the forward pass
     describe: Callable[[Any], Description]
     needs: Collection[str]  # the arguments whose gradient is wanted
-    fit: Callable[
-        [Any, Any], Any
-    ]  # fit(gradient, array): summed over what the array is broadcast to, and cast
+    # fit(gradient, array) sums over what the array was broadcast to, and casts to its dtype.
+    fit: Callable[[Any, Any], Any]
+    route: str
     results: Mapping[int, Any] = MappingProxyType({})  # by place, those in `Operator.reads_results`
+
+    def expect_built_in(self) -> None:
+        """For a backward operator's gradients, which follow from what the built-in kernels compute."""
+        if "+" in self.route:
+            raise NotImplementedError(
+                "under a Sampler or Variant the kernels have no second derivative, and no forward-mode one; "
+                'in torch, a Sampler has both under rtkernels.backend("reference")'
+            )
 
 
 @dataclass(eq=False)
@@ -43,7 +51,8 @@ class Operator:
         fill: `fill(host, out, *arguments)` writes the one result. An empty result is not filled.
         compute: or `compute(host, *arguments)` allocates the results too, and returns them.
         gradients: `gradients(backward, grad_output, *arguments)` gives them by name, from other operators.
-            Without it, differentiating is an error.
+            Without it (or, in torch, a function in torch/composed), differentiating is an error.
+            If those operators have gradients too, this one has forward mode as well.
         differentiable: the arrays that have a gradient. Others count as constants.
         gradient_if: for some of those, the setting that must be true.
         unread: `unread(needs)` names arrays that `gradients` only describes, so they need not be kept.
@@ -130,8 +139,8 @@ class Operator:
         """A gradient, or None, for each of `split`'s arrays."""
         if self.gradients is None:
             raise NotImplementedError(
-                f"{self.name} has no gradient, so the kernels have no second derivative here; in torch, run "
-                'the forward pass under rtkernels.backend("reference")'
+                f"{self.name} has no gradient, so the kernels have no second derivative here, and no "
+                'forward-mode one; in torch, run the forward pass under rtkernels.backend("reference")'
             )
         incoming = grad_outputs[0] if self.single else grad_outputs
         found = self.gradients(backward, incoming, *self.join(settings, arrays))

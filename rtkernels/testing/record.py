@@ -45,6 +45,7 @@ class Record:
     small_workloads: Mapping[str, Callable[[], Call]] = field(default_factory=dict)
     suite: str = ""  # the benchmark's suite that has its rows
     rows: Callable[[str], Rows] = lambda device: {}  # it beside its peers
+    any_order: bool = False  # it has second and forward-mode derivatives, and may not refuse them
     selects: bool = False  # it picks rows of its inputs, so the result's size depends on their values
     # The position of coordinates whose slopes jump at pixel centres, if float32's rounding can put a case's
     # samples on either side.

@@ -6,11 +6,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from rtkernels.ops.checks import Description
 from rtkernels.ops.declaration import Backward, Operator, Settings
+from rtkernels.torch import private
 from rtkernels.torch.bridge import describe
+from rtkernels.torch.composed import COMPOSED
+from rtkernels.torch.pullback import pull_back
 
 
 def remember(
@@ -24,7 +29,7 @@ def remember(
     names, needs = operator.array_names(settings), operator.with_gradient(settings)
     tracked = [name for name, tensor in zip(names, tensors, strict=True) if tensor.requires_grad]
     needs = [name for name in needs if name in tracked]
-    unread = operator.unread(needs) if operator.unread else () if operator.gradients else names
+    unread = operator.unread(needs) if operator.unread else () if operator.differentiable else names
     kept: list[Tensor | None] = list(tensors)
     described = {}
     for place, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
@@ -47,6 +52,28 @@ def _fit(gradient: Tensor, tensor: Tensor) -> Tensor:
     return gradient.sum_to_size(tensor.shape).to(tensor.dtype)
 
 
+def _differentiate(
+    operator: Operator,
+    backward: Backward,
+    incoming: Sequence[Tensor],
+    settings: Settings,
+    kept: Sequence[Any],
+) -> list[Any]:
+    if operator.name not in COMPOSED:
+        return operator.differentiate(backward, incoming, settings, kept)
+    backward.expect_built_in()
+    places = [at for at, name in enumerate(operator.array_names(settings)) if name in backward.needs]
+
+    def composed(*moving: Tensor) -> Sequence[Tensor]:
+        given = dict(enumerate(kept)) | dict(zip(places, moving, strict=True))
+        return operator.listed(
+            COMPOSED[operator.name](backward.call, *operator.join(settings, [*given.values()]))
+        )
+
+    found = dict(zip(places, pull_back(composed, [kept[at] for at in places], incoming), strict=True))
+    return [found.get(at) for at in range(len(kept))]
+
+
 def gradients(ctx: Any, call_on: Callable[..., Any], grad_outputs: Sequence[Tensor]) -> list[Any]:
     """One for each tensor. `call_on(route, operator, *arguments)` runs the backward operators."""
     operator, route, settings, needs, described = ctx.call
@@ -54,5 +81,36 @@ def gradients(ctx: Any, call_on: Callable[..., Any], grad_outputs: Sequence[Tens
     for place, description in described.items():
         kept[place] = description
     results = {place: kept.pop() for place in reversed(operator.reads_results)}
-    backward = Backward(partial(call_on, route), _describe, needs, _fit, results)
-    return operator.differentiate(backward, grad_outputs, settings, kept)
+    backward = Backward(partial(call_on, route), _describe, needs, _fit, route, results)
+    return _differentiate(operator, backward, grad_outputs, settings, kept)
+
+
+def remember_for_tangents(
+    ctx: Any, operator: Operator, tensors: Sequence[Tensor], results: Sequence[Tensor]
+) -> None:
+    ctx.save_for_forward(*tensors, *[results[place] for place in operator.reads_results])
+    ctx.set_materialize_grads(False)  # or every input would seem to have a tangent
+    ctx.zeros = [partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device) for x in results]
+
+
+def tangents(ctx: Any, call_on: Callable[..., Any], given: Sequence[Tensor | None]) -> list[Any]:
+    """One for each result. This is the transpose of the backward pass, which is linear in what comes in."""
+    operator, route, settings, *_ = ctx.call
+    names, wanted = operator.array_names(settings), operator.with_gradient(settings)
+    moving = {at: x for at, x in enumerate(given) if x is not None and (names[at] in wanted or not wanted)}
+    zeros = [make() for make in ctx.zeros]
+    if not moving or (operator.gradients and not wanted):
+        return [x if x.is_floating_point() else None for x in zeros]
+    with private.outer_forward_mode():
+        kept = [unpack_dual(x).primal for x in ctx.saved_tensors]
+        results, needs = (
+            {place: kept.pop() for place in reversed(operator.reads_results)},
+            {names[at] for at in moving},
+        )
+        backward = Backward(partial(call_on, route), _describe, needs, _fit, route, results)
+
+        def backward_pass(*incoming: Tensor) -> list[Any]:
+            found = _differentiate(operator, backward, incoming, settings, kept)
+            return [found[at] for at in moving]
+
+        return pull_back(backward_pass, zeros, [*moving.values()])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -114,16 +114,23 @@ class TransformedKernel(Kernel):
 
     @staticmethod
     def forward(operator: Operator, call: tuple[str, Settings], *tensors: Tensor) -> Any:  # type: ignore[override]
-        return tuple(operator.listed(dispatch(call[0], operator, *operator.join(call[1], tensors))))
+        results = operator.listed(dispatch(call[0], operator, *operator.join(call[1], tensors)))
+        return tuple([x.detach() for x in results])  # forward mode trips over one that is a view of scratch
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         operator, (route, settings), *tensors = inputs
         autograd.remember(ctx, operator, route, settings, tensors, output)
+        autograd.remember_for_tangents(ctx, operator, tensors, output)
 
     @staticmethod
-    def jvp(ctx: Any, *_: Any) -> NoReturn:
-        raise NotImplementedError('forward-mode derivatives need rtkernels.backend("reference")')
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        incoming = [zeros() if x is None else x for x, zeros in zip(grad_outputs, ctx.zeros, strict=True)]
+        return Kernel.backward(ctx, *incoming)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(autograd.tangents(ctx, call_on, tangents[2:]))
 
     @staticmethod
     def vmap(info: Any, axes: Any, operator: Operator, call: tuple[str, Settings], *tensors: Tensor) -> Any:

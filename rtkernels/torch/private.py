@@ -64,6 +64,20 @@ def transforms_active(tensors: Sequence[Tensor] = ()) -> bool:
     return _forward_ad._current_level >= 0
 
 
+def in_func_transform() -> bool:
+    """If torch does not tell, the answer is the one that leads to `torch.func`, which works anywhere."""
+    return _in_functorch is None or bool(_in_functorch())
+
+
+def outer_forward_mode() -> Any:
+    """For a forward-mode rule: torch turns that mode off there, so an outer `jvp` would see zeros."""
+    if not hasattr(_forward_ad, "_set_fwd_grad_enabled"):
+        raise NotImplementedError(
+            'with this torch, forward-mode derivatives need rtkernels.backend("reference")'
+        )
+    return _forward_ad._set_fwd_grad_enabled(True)
+
+
 _tensor_keys, _thread_keys = _find("_C._dispatch_keys"), _find("_C._dispatch_tls_local_include_set")
 _profiling, _autocasting = _find("_C._autograd._profiler_enabled"), _find("_C._is_any_autocast_enabled")
 _has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")

@@ -28,6 +28,7 @@ def _with_gradients(record):
 every_case = _parameters(lambda record: record.cases)
 every_example = _parameters(lambda record: record.examples)
 differentiable = _parameters(_with_gradients)
+of_any_order = _parameters(lambda record: record.examples if record.any_order else [])
 of_known_size = _parameters(lambda record: [] if record.selects else record.examples)
 one_per_operator = _parameters(lambda record: (_with_gradients(record) or record.examples)[:1])
 

@@ -4,13 +4,23 @@ from dataclasses import replace
 
 import pytest
 import torch
-from examples import as_module, assert_close, assert_right, differentiable, of_known_size, through
+from examples import (
+    as_module,
+    assert_close,
+    assert_right,
+    differentiable,
+    hardware,
+    of_any_order,
+    of_known_size,
+    through,
+)
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import rtkernels
 from rtkernels.runtime import emulator
 from rtkernels.testing.calls import incoming_gradient
+from rtkernels.testing.operators import record_of
 from rtkernels.testing.verify import oracle
 
 
@@ -24,14 +34,18 @@ def by_the_reference(compute, call):
         return compute(*of_leaves(call.on("cpu").map(torch.Tensor.double)))
 
 
-@differentiable
-def test_gradcheck(device, case):
+def holding_indices(model, inputs):
     def fractional_part_only(x, leaf):
         return torch.where(x == x.round(), x, leaf)  # a whole number is an index, and is held still
 
+    return lambda *leaves: model(*map(fractional_part_only, inputs, leaves))
+
+
+@differentiable
+def test_gradcheck(device, case):
     model, inputs = of_leaves(replace(case, dtype=torch.float64).call().on(device))
     assert torch.autograd.gradcheck(
-        lambda *leaves: model(*map(fractional_part_only, inputs, leaves)),
+        holding_indices(model, inputs),
         [x.clone().requires_grad_() for x in inputs],
         fast_mode=True,
         nondet_tol=1e-12 * (device == "cuda"),
@@ -48,7 +62,7 @@ def test_each_gradient_alone(device, case):
 def second(model, inputs, position):
     leaves = [x.detach().requires_grad_() for x in inputs]
     gradient = torch.autograd.grad(model(*leaves).square().sum(), leaves, create_graph=True)[position]
-    return torch.autograd.grad(gradient.sum(), leaves, materialize_grads=True)
+    return torch.autograd.grad(gradient, leaves, incoming_gradient(gradient), materialize_grads=True)
 
 
 def forward_mode(model, inputs, position):
@@ -68,10 +82,43 @@ def test_other_derivatives_are_right_or_refused(case, derivative, words):
         try:
             found = derivative(model, inputs, position)
         except NotImplementedError as error:
-            assert words in str(error)
+            assert words in str(error) and not record_of(call.function).any_order
         else:
             with rtkernels.backend("reference"):
                 assert_close(found, derivative(model, inputs, position))
+
+
+@hardware
+@of_any_order
+def test_gradgradcheck(device, case):
+    model, inputs = of_leaves(replace(case, dtype=torch.float64).call().on(device))
+    assert torch.autograd.gradgradcheck(
+        holding_indices(model, inputs),
+        [x.clone().requires_grad_() for x in inputs],
+        fast_mode=True,
+        check_fwd_over_rev=True,
+        nondet_tol=1e-12 * (device == "cuda"),
+    )
+
+
+@of_any_order
+@pytest.mark.parametrize("nesting", ["fwd rev", "fwd fwd", "rev fwd", "rev rev rev"])
+def test_nested_transforms(case, nesting):
+    """Along two directions through all the inputs. "fwd rev" is `torch.func.hessian`."""
+
+    def derivative(model, inputs):
+        first, second = ([incoming_gradient(x, seed) for x in inputs] for seed in (1, 2))
+
+        def along(steps):
+            moved = [x + steps[0] * a + steps[1] * b for x, a, b in zip(inputs, first, second, strict=True)]
+            return model(*moved).sin().sum()
+
+        for mode in nesting.split()[::-1]:
+            along = getattr(torch.func, f"jac{mode}")(along)
+        return along(inputs[0].new_zeros(2))
+
+    call = replace(case, dtype=torch.float64).call()
+    assert_close(derivative(*of_leaves(call)), by_the_reference(derivative, call))
 
 
 @differentiable

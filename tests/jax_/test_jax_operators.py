@@ -213,11 +213,42 @@ def test_a_bad_roi_is_an_error_when_the_call_runs():
         pool(rtkernels.jax, features, rois).block_until_ready()
 
 
-def test_a_second_derivative_is_an_error():
+def test_roi_aligns_second_derivative_by_the_features():
     features, rois = roi_inputs()
     first = jax.grad(lambda x: (pool(rtkernels.jax, x, rois) ** 2).sum())
+    # The loss is quadratic, so the gradient is linear, and its own derivative.
+    found = jax.grad(lambda x: (first(x) * features).sum())(features)
+    np.testing.assert_allclose(found, first(features), atol=1e-5)
+
+
+def test_other_second_derivatives_and_forward_mode_are_errors():
+    value, points = np.ones((1, 6, 1, 2), np.float32), np.full((1, 1, 1, 1, 1, 2), 0.3, np.float32)
+
+    def loss(x):
+        return (rtkernels.jax.ms_deform_attn(x, [(2, 3)], points, points[..., 0]) ** 2).sum()
+
     with pytest.raises(NotImplementedError, match="no second derivative"):
-        jax.grad(lambda x: first(x).sum())(features)
+        jax.grad(lambda x: jax.grad(loss)(x).sum())(value)
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(loss, (value,), (value,))
+
+
+def test_samples_first_and_second_derivatives():
+    def penalty(sample, grad, value, points, weights, origin):
+        def loss(*inputs):
+            return (sample(*inputs[:3], origin=inputs[3]) ** 2).sum()
+
+        return sum((x**2).sum() for x in grad(loss, (0, 1, 2, 3))(value, points, weights, origin))
+
+    random = np.random.default_rng(0)
+    shapes = (2, 4, 5, 2, 16), (2, 3, 2, 3, 2), (2, 1), (3, 1, 1, 2)
+    inputs = [random.random(shape, np.float32) for shape in shapes]
+    found = jax.grad(penalty, (2, 3, 4, 5))(rtkernels.jax.sample, jax.grad, *inputs)
+    with rtkernels.backend("reference"):
+        tensors = [torch.from_numpy(x).double() for x in inputs]
+        expected = torch.func.grad(penalty, (2, 3, 4, 5))(rtkernels.sample, torch.func.grad, *tensors)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * theirs.abs().max().item())
 
 
 WITHOUT_TORCH = """

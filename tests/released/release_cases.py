@@ -137,6 +137,15 @@ CALLS = {
         ),
         convolution,
     ),
+    "sample": (
+        lambda v, points, weights, origin, batch: rtkernels.sample(
+            v, points, weights, origin=origin, batch=batch, method="cubic", border=("wrap", "zeros")
+        ),
+        lambda n: (
+            *map(torch.randn, [(2, 5, 6, 2, 4), (n, 3, 2, 2, 2), (2, 2), (3, 1, 1, 2)]),
+            torch.arange(n) % 2,
+        ),
+    ),
     "iou": (lambda a, b: rtkernels.box_iou_rotated(a, b), lambda n: (boxes(n), boxes(3))),
     "aligned_iof": (
         lambda a, b: rtkernels.box_iou_rotated(a, b, "iof", True, False),

@@ -135,6 +135,7 @@ def _declare(
         infer_gradients,
         returns="Tensor[]",
         compute=compute_gradients,
+        differentiable=("grad_output", *inputs),  # by torch/composed
         batched=("grad_output", *inputs),
         tuned_by=lambda grad_output, needs, *arguments: kind(*arguments),
         **shared,

@@ -107,12 +107,25 @@ def _feature_gradients(
     return _run_pass(host, "backward", grad_output, rois, *arguments)
 
 
+def _second_gradients(backward: Backward, incoming: Any, grad_output: Any, rois: Any, *settings: Any) -> Any:
+    """Pooling is linear in the features, so the incoming gradients take their place."""
+    backward.expect_built_in()
+    found, features, pooling = {}, list(incoming), settings[2:]
+    if "grad_output" in backward.needs:
+        found["grad_output"] = backward.call(POOL, features, rois, *pooling, True)
+    if "rois" in backward.needs:
+        found["rois"] = backward.call(BOX_BACKWARD, grad_output, features, rois, *pooling)
+    return found
+
+
 FEATURE_BACKWARD = Operator(
     "roi_align_rotated_backward",
     f"Tensor grad_output, Tensor rois, SymInt[] sizes, bool channels_last, {_POOLING}",
     _infer_feature_gradients,
     returns="Tensor[]",
     compute=_feature_gradients,
+    gradients=_second_gradients,
+    differentiable=("grad_output", "rois"),
     replays=in_cuda,
     tuned_by=lambda _, rois, sizes, channels_last, *pooling: _kind(sizes[1], len(sizes) // 4, channels_last),
 )
@@ -138,6 +151,7 @@ BOX_BACKWARD = Operator(
     f"Tensor grad_output, Tensor[] features, Tensor rois, {_POOLING}",
     _infer_box_gradient,
     compute=_box_gradient,
+    differentiable=("grad_output", "features", "rois"),  # by torch/composed
     replays=lambda host, _, *arguments: _replays(host, *arguments, True),
     tuned_by=lambda _, *arguments: _kind_of(*arguments),
 )

@@ -62,6 +62,7 @@ def _gather_gradients(backward: Backward, grad_output: Any, value: Any, *argumen
 
 
 def _scatter_gradients(backward: Backward, incoming: Any, grad_output: Any, _: Any, *arguments: Any) -> Any:
+    backward.expect_built_in()
     where = Where(*arguments)
     return _fitted(
         backward, _partials(backward, _needs(backward, where), grad_output, incoming, where), where
@@ -72,6 +73,7 @@ def _project_gradients(
     backward: Backward, incoming: Sequence[Any], grad_output: Any, value: Any, wanted: Any, *arguments: Any
 ) -> Any:
     """Each projection is that sum again, with its incoming gradient among the weights."""
+    backward.expect_built_in()
     where, given, terms = Where(*arguments), iter(incoming), []
     needs = _needs(backward, where)
     by_points, by_weights = (next(given) if want else None for want in wanted[:2])

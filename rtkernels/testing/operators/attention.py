@@ -261,6 +261,7 @@ RECORD: Record = Record(
     rows=partial(rows.each_pass, _WORKLOADS, _contest),
     kinked=2,
     divisible=(1, (2, 3, 4)),
+    any_order=True,
     like=_like,
     captured=_captured,
     kernels=Kernels(

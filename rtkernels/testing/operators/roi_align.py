@@ -189,6 +189,7 @@ RECORD: Record = Record(
     suite="roi",
     rows=partial(rows.each_pass, _WORKLOADS, _contest),
     divisible=(0, (1,)),
+    any_order=True,
     like=_like,
     captured=_captured,
     kernels=Kernels(

@@ -217,6 +217,7 @@ RECORD: Record = Record(
     workloads=_WORKLOADS,
     suite="sample",
     rows=partial(rows.each_pass, _WORKLOADS, _contest),
+    any_order=True,
     like=_like,
     captured=_captured,
     kernels=Kernels(

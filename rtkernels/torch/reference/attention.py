@@ -11,7 +11,7 @@ from rtkernels.ops.attention.rules import checked_sizes
 from rtkernels.torch.reference.pixels import interpolate, read_pixels, widest_real
 
 
-def _level_sizes(value: Tensor, shapes: Tensor | None, sizes: Sequence[int]) -> list[tuple[int, int]]:
+def level_sizes(value: Tensor, shapes: Tensor | None, sizes: Sequence[int]) -> list[tuple[int, int]]:
     flat = checked_sizes(value.shape[1], *(sizes if shapes is None else shapes.flatten().tolist()))
     return list(zip(flat[::2], flat[1::2], strict=True))
 
@@ -25,7 +25,7 @@ def ms_deform_attn(
     points: Sequence[int],
     method: str,
 ) -> Tensor:
-    levels, real = _level_sizes(value, shapes, sizes), widest_real(value, locations, weights)
+    levels, real = level_sizes(value, shapes, sizes), widest_real(value, locations, weights)
     images, _, heads, channels = value.shape
     queries = locations.shape[1]
     if not points:
@@ -65,6 +65,20 @@ def ms_deform_attn(
     )
 
 
+def unfused(
+    value: Tensor, levels: Sequence[tuple[int, int]], reference: Tensor, offsets: Tensor, logits: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The plain form's locations and weights."""
+    real = widest_real(value, reference, offsets, logits)
+    reference, offsets = reference.to(real)[:, :, None, :, None], offsets.to(real)
+    if reference.shape[-1] == 2:
+        extents = torch.tensor(levels).flip(1).to(offsets)
+        locations = reference + offsets / extents.clamp(min=1)[:, None]
+    else:
+        locations = reference[..., :2] + offsets / offsets.shape[4] * reference[..., 2:] / 2
+    return locations, logits.to(real).softmax(-1).reshape(offsets.shape[:5])
+
+
 def ms_deform_attn_fused(
     value: Tensor,
     shapes: Tensor | None,
@@ -73,12 +87,5 @@ def ms_deform_attn_fused(
     offsets: Tensor,
     logits: Tensor,
 ) -> Tensor:
-    real = widest_real(value, reference, offsets, logits)
-    reference, offsets = reference.to(real)[:, :, None, :, None], offsets.to(real)
-    if reference.shape[-1] == 2:
-        extents = torch.tensor(_level_sizes(value, shapes, sizes)).flip(1).to(offsets)
-        locations = reference + offsets / extents.clamp(min=1)[:, None]
-    else:
-        locations = reference[..., :2] + offsets / offsets.shape[4] * reference[..., 2:] / 2
-    weights = logits.to(real).softmax(-1).reshape(offsets.shape[:5])
+    locations, weights = unfused(value, level_sizes(value, shapes, sizes), reference, offsets, logits)
     return ms_deform_attn(value, shapes, sizes, locations, weights, (), "bilinear")
