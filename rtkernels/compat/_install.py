@@ -40,7 +40,11 @@ _MENDED = {
 }
 # Grounded-SAM and others import their checkout of it under a longer name.
 _GROUNDINGDINO_CALLER = "groundingdino.models.GroundingDINO.ms_deform_attn"
-_TRANSFORMERS_MODELING = re.compile(r"transformers\.models\.\w+\.modeling_\w+")
+_MODELING_FILES = re.compile(
+    r"transformers\.models\.\w+\.modeling_\w+"
+    r"|ultralytics\.nn\.modules\.transformer"
+    r"|rfdetr\.models\.ops\.modules\.ms_deform_attn"
+)
 # mmrotate 1.0.0rc1 imports `collections.Sequence` here, which Python 3.10 removed.
 _NEEDS_COLLECTIONS_SEQUENCE = "mmrotate.models.detectors.refine_single_stage"
 
@@ -102,7 +106,7 @@ class _Finder:
             return self._register_detectron2
         if name.endswith(_GROUNDINGDINO_CALLER):
             return _lazy("_research", "adjust_groundingdino")
-        if self.transformers and _TRANSFORMERS_MODELING.fullmatch(name):
+        if self.transformers and _MODELING_FILES.fullmatch(name):
             return _lazy("_transformers", "patch_modeling_file")
         if name.startswith(("mmcv.ops.", "mmrotate.models.losses.")):
             return _adjust_mmcv
@@ -159,7 +163,7 @@ def install(*, force: bool = False, transformers: bool = False) -> None:
 
     Args:
         force: Stand in for a real extension too. By default one that exists is left alone.
-        transformers: Also move every transformers model onto rtkernels, as `patch` does for one.
+        transformers: Also move every model of transformers, ultralytics and rfdetr, as `patch` does one.
     """
     _FINDER.force |= force
     _FINDER.transformers |= transformers

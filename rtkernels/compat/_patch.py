@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import torch
+from typing import Any
 
 
 class Patch:
@@ -15,17 +13,20 @@ class Patch:
 
     def __init__(self, undo_by_name: Mapping[str, Callable[[], None]]) -> None:
         self._undo_by_name = dict(undo_by_name)
+        self._last_steps: list[Callable[[], None]] = []
 
     @property
     def replaced(self) -> tuple[str, ...]:
-        """The layers that now sample on rtkernels, named as in `model.named_modules()`."""
+        """The layers that now sample on rtkernels, named by their path from the model."""
         return tuple(self._undo_by_name)
 
     def undo(self) -> None:
-        """Give the layers their own code back. Copies made of the patched model stay patched."""
+        """Give the layers their own code back. Copies that you made of the patched model stay patched."""
         while self._undo_by_name:
             _, undo = self._undo_by_name.popitem()
             undo()
+        while self._last_steps:
+            self._last_steps.pop()()
 
     def __bool__(self) -> bool:
         return bool(self._undo_by_name)
@@ -42,30 +43,49 @@ class Patch:
         return f"Patch(replaced {len(self.replaced)}: {', '.join(self.replaced)})"
 
 
-def patch(model: torch.nn.Module) -> Patch:
-    """Move the deformable attention of a transformers model onto rtkernels, in place.
+def patch(model: Any) -> Patch:
+    """Move a model's deformable attention onto rtkernels, in place.
 
-    Other models, of the same class too, are untouched, and so is the state dict. Warns if there is
-    nothing to replace.
+    `model` is a module from transformers, ultralytics or rfdetr, or one of the last two's wrappers, such as
+    `RTDETR` or `RFDETRNano`. Other models, of the same class too, are untouched, and so is the state dict.
+    Warns if there is nothing to replace.
     """
     import torch
 
     from rtkernels.compat import _transformers
+    from rtkernels.compat._wrappers import is_wrapper, named_layers
 
-    if not isinstance(model, torch.nn.Module):
+    kind = type(model).__name__
+    if not isinstance(model, torch.nn.Module) and not is_wrapper(model):
         raise TypeError(
-            f"model must be a torch.nn.Module (for a pipeline, its .model), got {type(model).__name__}"
+            "model must be a torch.nn.Module (for a pipeline, its .model) or from ultralytics or rfdetr, "
+            f"got {kind}"
         )
-    undo_by_name = {
-        name: undo for name, layer in model.named_modules() if (undo := _transformers.patch_layer(layer))
-    }
-    if not undo_by_name:
-        if any(map(_transformers.is_patched, model.modules())):
-            reason = "it already runs on rtkernels"
-        else:
-            reason = (
-                "it has no deformable attention from transformers "
-                "(for mmcv, detectron2 and research code, call rtkernels.compat.install())"
-            )
-        warnings.warn(f"rtkernels found nothing to replace in {type(model).__name__}: {reason}", stacklevel=2)
-    return Patch(undo_by_name)
+    layers = dict(named_layers(model))
+    earlier = weakref.WeakSet(filter(_transformers.is_patched, layers.values()))
+    handle = Patch(
+        {name: undo for name, layer in layers.items() if (undo := _transformers.patch_layer(layer))}
+    )
+
+    def undo_copies() -> None:
+        """A wrapper may since have copied its network, to predict with that."""
+        for _, layer in named_layers(model):
+            if layer not in earlier and is_wrapper(layer):
+                _transformers.unpatch_copy(layer)
+
+    if handle:
+        handle._last_steps.append(undo_copies)
+    traced = next((name for name, layer in layers.items() if isinstance(layer, torch.jit.ScriptModule)), None)
+    if traced and traced.endswith("inference_model") and not earlier:
+        warnings.warn(
+            f"rtkernels cannot change {kind}'s {traced}, which is traced: patch first", stacklevel=2
+        )
+    elif not handle:
+        reason = (
+            "it already runs on rtkernels"
+            if earlier
+            else "it has no deformable attention from transformers, ultralytics or rfdetr "
+            "(for mmcv, detectron2 and research code, call rtkernels.compat.install())"
+        )
+        warnings.warn(f"rtkernels found nothing to replace in {kind}: {reason}", stacklevel=2)
+    return handle

@@ -1,4 +1,4 @@
-"""Deformable attention in transformers, replaced for one layer or for a whole modeling file.
+"""Deformable attention in transformers, ultralytics and rfdetr, replaced for one layer or for a whole file.
 
 Each family carries its own copy of the sampling code, in one of three places: the `forward` of a small
 module, a global function, or a function kept in an attribute. A copy is recognised by its name and
@@ -14,6 +14,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from rtkernels._api import ms_deform_attn
 
@@ -65,21 +66,47 @@ def _attend_v2(
     )
 
 
-_REPLACEMENTS: dict[str, Callable[..., Tensor]] = {
-    "MultiScaleDeformableAttention.forward": _forward,
-    "multi_scale_deformable_attention": attend,
-    "multi_scale_deformable_attention_v2": _attend_v2,
+def _attend_ultralytics(
+    value: Tensor, value_spatial_shapes: _Shapes, sampling_locations: Tensor, attention_weights: Tensor
+) -> Tensor:
+    """Levels and points may share an axis, in the locations, the weights or both."""
+    if sampling_locations.dim() == 5:
+        sampling_locations = sampling_locations.unflatten(3, (len(value_spatial_shapes), -1))
+    weights = attention_weights.reshape_as(sampling_locations[..., 0])
+    return ms_deform_attn(value, value_spatial_shapes, sampling_locations, weights)
+
+
+def _attend_rfdetr(
+    value: Tensor,
+    value_spatial_shapes: Tensor,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    value_spatial_shapes_hw: _Shapes | None = None,
+) -> Tensor:
+    """`value` is [B, H, D, S]."""
+    shapes = value_spatial_shapes if value_spatial_shapes_hw is None else value_spatial_shapes_hw
+    return _attend_ultralytics(value.permute(0, 3, 1, 2), shapes, sampling_locations, attention_weights)
+
+
+_REPLACEMENTS: dict[tuple[str, str], Callable[..., Tensor]] = {
+    ("transformers", "MultiScaleDeformableAttention.forward"): _forward,
+    ("transformers", "multi_scale_deformable_attention"): attend,
+    ("transformers", "multi_scale_deformable_attention_v2"): _attend_v2,
+    ("ultralytics", "multi_scale_deformable_attn_pytorch"): _attend_ultralytics,
+    ("rfdetr", "ms_deform_attn_core_pytorch"): _attend_rfdetr,
 }
 
 
 def _replacement(function: object) -> Callable[..., Tensor] | None:
-    """Ours for `function`, if that is one of transformers' copies."""
-    if not isinstance(function, FunctionType) or not str(function.__module__).startswith("transformers."):
+    """Ours for `function`, if that is one of the copies."""
+    if not isinstance(function, FunctionType):
         return None
-    ours = _REPLACEMENTS.get(function.__qualname__)
-    if ours and list(inspect.signature(ours).parameters) == list(inspect.signature(function).parameters):
-        return ours
-    return None
+    ours = _REPLACEMENTS.get((str(function.__module__).partition(".")[0], function.__qualname__))
+    if ours is None:
+        return None
+    known, theirs = list(inspect.signature(ours).parameters), list(inspect.signature(function).parameters)
+    # Early releases of rfdetr lack the last parameter.
+    return ours if theirs == known or (ours is _attend_rfdetr and theirs == known[:-1]) else None
 
 
 def _globals_read(function: object) -> dict[str, object]:
@@ -164,8 +191,13 @@ def patch_layer(layer: nn.Module) -> Callable[[], None] | None:
     return _change_class(layer, patched) if patched else None
 
 
+def unpatch_copy(layer: nn.Module) -> None:
+    """Gives a copy of a patched layer its own class back."""
+    layer.__class__ = vars(type(layer)).get("_unpatched_class", type(layer))
+
+
 def is_patched(layer: nn.Module) -> bool:
-    forward = type(layer).forward
+    forward = vars(type(layer)).get("forward") if isinstance(layer, ScriptModule) else type(layer).forward
     used = (forward, vars(layer).get(_CORE_ATTRIBUTE), *_globals_read(forward).values())
     return hasattr(layer, "_unpatched_class") or any(
         function is ours for function in used for ours in _REPLACEMENTS.values()
