@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import math
 import time
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -14,19 +16,19 @@ from tqdm import tqdm
 from rtkernels.cli import CommandError
 from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import operator_names
-from rtkernels.ops.tuning import is_switch
 from rtkernels.runtime import cuda
 from rtkernels.testing.backends import status
+from rtkernels.testing.calls import Call
 from rtkernels.testing.operators import records, workload
 from rtkernels.testing.record import Record
 from rtkernels.testing.sites import Site
-from rtkernels.testing.tuner import OutOfTime, Tuner, described, parameters_of
+from rtkernels.testing.tuner import OutOfTime, Stage, Tuner, candidate_kernels, described, parameters_of
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
 class _Step(NamedTuple):
-    thorough: bool
+    stage: Stage
     dtype: str
     workload: str
     record: Record
@@ -56,7 +58,6 @@ def _target(name: str) -> tuple[str, str, str]:
 
 
 def _steps(names: list[str], dtypes: list[str]) -> list[_Step]:
-    """What is likely to gain most comes first: other kernels before other numbers, and float32 first."""
     known = {
         name: record for record in records().values() for name in record.workloads if parameters_of(record)
     }
@@ -64,11 +65,11 @@ def _steps(names: list[str], dtypes: list[str]) -> list[_Step]:
         if name not in known:
             raise CommandError(f"there is no workload {name!r}; expected one of {', '.join(known)}")
     return [
-        _Step(thorough, dtype, name, known[name])
-        for thorough in (False, True)
+        _Step(stage, dtype, name, known[name])
+        for stage in Stage
         for dtype in dict.fromkeys(dtypes)
         for name in dict.fromkeys(names or known)
-        if thorough or any(map(is_switch, parameters_of(known[name])))
+        if stage is not Stage.KERNELS or candidate_kernels(known[name])
     ]
 
 
@@ -76,28 +77,47 @@ def _say_rejected(site: Site, name: str, why: str) -> None:
     tqdm.write(f"rejected {name}, for {site.operator.name} ({site.specialisation}): {why}")
 
 
+def _size(call: Call) -> int:
+    return sum(x.numel() for x in call.tensors())
+
+
+def _prepared(steps: list[_Step], tuner: Tuner) -> Iterator[tuple[_Step, Call]]:
+    """Within a stage and dtype the largest workloads go first, since they have the most time to save."""
+    inputs, compiled = cache(workload), set()
+    for (_, dtype), group in itertools.groupby(steps, lambda step: (step.stage, step.dtype)):
+        calls = {}
+        for step in group:
+            tuner.expect_time()
+            calls[step] = inputs(step.workload).on("cpu", getattr(torch, dtype))
+        tuner.prepare(
+            (step.record, call) for step, call in calls.items() if (step.workload, dtype) not in compiled
+        )
+        compiled |= {(step.workload, dtype) for step in calls}
+        yield from sorted(calls.items(), key=lambda item: -_size(item[1]))
+
+
 def _take(steps: list[_Step], tuner: Tuner) -> bool:
     """False if one could not be taken for another reason than time."""
-    inputs, sound = cache(workload), True
-    with tqdm(steps, leave=False, disable=None, unit="step") as progress:
-        for done, step in enumerate(progress):
-            label = f"{step.workload} {step.dtype}"
-            progress.set_description(f"{label}: {'parameters' if step.thorough else 'kernels'}")
-            if progress.disable:
-                print(f"[{done + 1}/{len(steps)}] {label}", flush=True)
-            try:
-                tuner.expect_time()
-                call = inputs(step.workload).on("cpu", getattr(torch, step.dtype))
-                tuner.tune(step.workload, step.record, call, step.thorough)
-            except OutOfTime:
-                tqdm.write(
-                    f"Out of time at {label}, with {len(steps) - done} of {len(steps)} steps left. Name your "
-                    "workloads and --dtype, or raise --seconds. What has been compiled is kept."
-                )
-                break
-            except RuntimeError as error:  # such as too little memory for this workload
-                tqdm.write(f"{label} could not be tuned: {str(error).strip().partition(chr(10))[0]}")
-                sound = False
+    done, sound = 0, True
+    try:
+        with tqdm(None, "compiling", len(steps), leave=False, disable=None, unit="step") as progress:
+            for step, call in _prepared(steps, tuner):
+                label = f"{step.workload} {step.dtype}"
+                progress.set_description(f"{label}: {step.stage.value}")
+                if progress.disable:
+                    print(f"[{done + 1}/{len(steps)}] {label}: {step.stage.value}", flush=True)
+                try:
+                    tuner.tune(step.workload, step.record, call, step.stage)
+                except RuntimeError as error:  # such as too little memory for this workload
+                    tqdm.write(f"{label} could not be tuned: {str(error).strip().partition(chr(10))[0]}")
+                    sound = False
+                done += 1
+                progress.update()
+    except OutOfTime:
+        print(
+            f"Time is up after {done} of {len(steps)} steps, at the {steps[done].stage.value} for "
+            f"{steps[done].dtype}. To go further, name your workloads and --dtype, or raise --seconds."
+        )
     return sound
 
 

@@ -7,12 +7,14 @@ whole workload, and only then timed.
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -21,7 +23,7 @@ import torch
 from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import operator_names
 from rtkernels.ops.tuning import LAUNCH, choices, is_switch
-from rtkernels.runtime import cuda, route
+from rtkernels.runtime import cuda, emulator, route
 from rtkernels.runtime.host import default_threads
 from rtkernels.runtime.launch import Kernel
 from rtkernels.testing.calls import Call
@@ -45,6 +47,12 @@ def parameters_of(record: Record) -> list[str]:
     return [name for name in LAUNCH if name.startswith(record.kernels.launch_prefixes)]
 
 
+def candidate_kernels(record: Record) -> list[Launch]:
+    """Each switch alone, then all of them."""
+    switches = [*filter(is_switch, parameters_of(record))]
+    return [*({name: True} for name in switches), dict.fromkeys(switches, True)] if switches else []
+
+
 @dataclass
 class Standing:
     """What is known of one key of the tuning file."""
@@ -56,6 +64,14 @@ class Standing:
     rejected: dict[str, str] = field(default_factory=dict)  # and why
     winner: Launch = field(default_factory=dict)
     speed_up: float = 1.0
+
+
+class Stage(Enum):
+    """In the order of their likely gain."""
+
+    KERNELS = "kernels"
+    PARAMETERS = "parameters"
+    DETERMINISTIC = "parameters in deterministic mode"
 
 
 class OutOfTime(Exception):
@@ -192,26 +208,33 @@ class Tuner:
             with ThreadPoolExecutor(default_threads()) as pool:
                 list(pool.map(load, {kernel.text: kernel for kernel in kernels}.values()))
 
+    def prepare(self, workloads: Iterable[tuple[Record, Call]]) -> None:
+        """Compiles their default and candidate kernels all at once. The emulator launches the same text."""
+        with emulator.dry_run() as launches, suppress(RuntimeError):  # it shows again in the workload's turn
+            for record, call in workloads:
+                small = record.miniatures([call])[0].call()
+                for launch, mode in itertools.product([{}, *candidate_kernels(record)], (False, True)):
+                    with deterministic_mode(mode), route.choose("emulator", key_for(launch)):
+                        small.runner(True)()
+        self.compile(kernel for kernel, _ in launches)
+
     def _saved(self, site: Site) -> Launch:
         entries, _ = tuning_file.read(site.card, operator_names())
         return next((x.launch for x in entries if (x.operator, x.specialisation) == site.key), {})
 
-    def _visit(self, search: _Search, names: Sequence[str], thorough: bool) -> None:
+    def _visit(self, search: _Search, record: Record, stage: Stage) -> None:
         standing = search.standing
-        if not thorough:
-            search.settle(search.improved({}, [*filter(is_switch, names)]))
+        if stage is Stage.KERNELS:
+            search.settle(candidate_kernels(record))
             return
         speeds = {_DEFAULTS: 1.0} | standing.speed_ups
         close = [name for name in speeds if speeds[name] >= _CLOSE_BEHIND * max(speeds.values())]
         starts = [standing.launches.get(name, {}) for name in sorted(close, key=lambda name: -speeds[name])]
-        numbers = [name for name in names if not is_switch(name)]
+        numbers = [name for name in parameters_of(record) if not is_switch(name)]
         search.settle([launch for start in starts for launch in search.improved(start, numbers)])
 
-    def tune(self, workload: str, record: Record, call: Call, thorough: bool) -> None:
-        """Tries the candidate kernels; or if `thorough`, the numbers. Each site is saved as it is done.
-
-        A key that another workload has taken is left to that one.
-        """
+    def tune(self, workload: str, record: Record, call: Call, stage: Stage) -> None:
+        """Each site is saved as it is done. A key that another workload has taken is left to that one."""
         self.expect_time()
         cases, call = record.miniatures([call]), call.on(self.device)
         usual = sites_of(call, True, False)
@@ -224,11 +247,13 @@ class Tuner:
                 twins[same] = site
             else:
                 others.append(site)
-        for site in (*usual, *others):
+        for site in {Stage.KERNELS: usual + others, Stage.PARAMETERS: usual, Stage.DETERMINISTIC: others}[
+            stage
+        ]:
             standing = self.standings.setdefault(site.key, Standing(workload, winner=self._saved(site)))
             if standing.workload != workload:
                 continue
-            self._visit(_Search(self, site, standing, cases, call), parameters_of(record), thorough)
+            self._visit(_Search(self, site, standing, cases, call), record, stage)
             winner, served = standing.winner, [site]
             if (twin := twins.get(site)) and twin.plan(winner).identity == site.plan(winner).identity:
                 served.append(twin)

@@ -23,8 +23,6 @@ pytestmark = pytest.mark.usefixtures("tuning_path")
 ENCODER = partial(realistic, ((5, 6), (3, 3)), 1, None, heads=1)
 KIND = "float32, encoder, 32 channels, points 4 4, bilinear"
 TRIED = {
-    "attention_patch_forward": (False, True),
-    "attention_scatter": (False, True),
     "attention_patch_turns": (2, 4),
     "attention_patch_rows": (8, 16),
 }
@@ -86,7 +84,7 @@ def test_the_winners_are_printed_saved_and_used_until_a_reset(card, tuning_path,
         for mode in ("", ", deterministic")
     }
     printed = capsys.readouterr().out
-    assert "[2/2] encoder float32" in printed and "has 4 entries" in printed
+    assert "[2/3] encoder float32: parameters" in printed and "has 4 entries" in printed
     assert "1000.0 ->    400.0 us  2.50x  attention_patch_forward, attention_patch_turns=2" in printed
     assert launched(ENCODER()) == ["attention_patch_forward", "attention_scatter", "attention_backward"]
     assert launched(realistic(((5, 6), (3, 3)), 1, 7, heads=1)) == usual  # a decoder
@@ -138,7 +136,7 @@ def test_what_is_done_outlasts_the_time_budget_or_ctrl_c(card, tuning_path, monk
     monkeypatch.setattr(tuner, "time", type("Clock", (), {"monotonic": now}))
     assert tune() == (130 if interrupted else 0)
     printed = capsys.readouterr().out
-    assert ("Out of time at encoder float32, with 2 of 2 steps left" in printed) != interrupted
+    assert ("Time is up after 0 of 3 steps, at the kernels for float32" in printed) != interrupted
     assert "1.25x  attention_patch_forward" in printed and "attention_scatter" not in card[1]
     assert saved(tuning_path)["ms_deform_attn", KIND] == {"attention_patch_forward": True}
 

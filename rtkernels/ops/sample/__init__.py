@@ -145,11 +145,18 @@ def _replays(host: Host, *arguments: Any) -> bool:
     return in_cuda(host) or Where(*arguments[-len(Where._fields) :]).batch is None
 
 
+def _kind(sizes: Sequence[int], *arguments: Any) -> str:
+    where = Where(*arguments)
+    points = f"{where.points.shape[-2]} points, {where.method}"
+    return f"{where.axes}-D, {sizes[-2]} groups of {sizes[-1]} channels, {points}"
+
+
 GATHER = Operator(
     "sample",
     f"Tensor value, {_WHERE}",
     lambda value, *where: rules.check(value, Where(*where)),
     fill=_gather,
+    tuned_by=lambda value, *where: _kind(value.shape, *where),
     gradients=_gather_gradients,
     differentiable=("value", *_PLACING),
     unread=lambda needs: () if any(name in needs for name in _PLACING) else ("value",),
@@ -160,6 +167,7 @@ SCATTER = Operator(
     f"Tensor grad_output, SymInt[] sizes, {_WHERE}",
     _infer_scatter,
     compute=_scatter,
+    tuned_by=lambda _, *arguments: _kind(*arguments),
     gradients=_scatter_gradients,
     differentiable=("grad_output", *_PLACING),
     replays=_replays,
@@ -170,6 +178,7 @@ PROJECT = Operator(
     _infer_projections,
     returns="Tensor[]",
     compute=_project,
+    tuned_by=lambda _, value, needs, *where: _kind(value.shape, *where),
     gradients=_project_gradients,
     differentiable=("grad_output", "value", *_PLACING),
     replays=_replays,
