@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from rtkernels.arrays.recording import cannot_record, is_recording
+from rtkernels.arrays.recording import recordable as recordable
 from rtkernels.arrays.untraced import untraced
 
 _LOG = logging.getLogger("rtkernels.compat")
@@ -24,12 +26,27 @@ def logged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
             _LOG.error("rtkernels' %s failed: %s: %s", name, type(error).__name__, error)
             raise
 
+    vars(call)["stands_in_for"] = name
     return call
 
 
 def extension_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`logged`, and opaque to torch.compile as a compiled function is."""
-    return untraced(logged(name, function))
+    """`logged`, and opaque to torch.compile as a compiled function is.
+
+    Tracers and exporters see into it if it is `recordable`, and otherwise get an error.
+    """
+
+    def refuse(*_args: Any, **_kwargs: Any) -> Any:
+        raise cannot_record(name)
+
+    opaque = untraced(logged(name, function))
+    recorded = logged(name, function if getattr(function, "recordable", False) else refuse)
+
+    @functools.wraps(opaque)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (recorded if is_recording() else opaque)(*args, **kwargs)
+
+    return call
 
 
 def replacing(**functions: Callable[..., Any]) -> Callable[[ModuleType], None]:

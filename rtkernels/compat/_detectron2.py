@@ -89,7 +89,9 @@ def _library() -> torch.library.Library:
         with warnings.catch_warnings():
             # torch remarks on it when a real kernel is overridden, which is what `force` asks for.
             warnings.simplefilter("ignore")
-            library.impl(name, logged(f"detectron2.{name}", operator), "CompositeImplicitAutograd")
+            # Under "Tracer" too, or TorchScript would record detectron2's name, which no exporter knows.
+            for key in ("CompositeImplicitAutograd", "Tracer"):
+                library.impl(name, logged(f"detectron2.{name}", operator), key)
     return library
 
 

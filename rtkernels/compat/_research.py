@@ -8,11 +8,12 @@ from types import ModuleType
 from torch import Tensor
 
 from rtkernels import ext
-from rtkernels.compat._boundary import extension_function, logged
+from rtkernels.compat._boundary import extension_function, logged, recordable
 from rtkernels.compat._import_hooks import is_stand_in
 from rtkernels.compat._transformers import attend
 
 
+@recordable
 def ms_deform_attn_backward(
     value: Tensor,
     shapes: Tensor,

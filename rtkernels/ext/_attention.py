@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rtkernels.arrays.untraced import untraced
 from rtkernels.ext._exchange import Exchange
+from rtkernels.ext._routing import routed
 from rtkernels.ops import attention
 from rtkernels.ops.declaration import Operator
 from rtkernels.runtime.arrays import Array
@@ -29,7 +29,7 @@ def _run(arrays: Exchange, operator: Operator, *first: Any, out: Sequence[Array]
     return operator.run(arrays.host, *first, *inputs, out=out, starts=starts)
 
 
-@untraced
+@routed
 def ms_deform_attn_forward(
     value: Any,
     value_spatial_shapes: Any,
@@ -48,7 +48,7 @@ def ms_deform_attn_forward(
         return arrays.give(_run(arrays, attention.PLAIN)[0])
 
 
-@untraced
+@routed
 def ms_deform_attn_backward(
     value: Any,
     value_spatial_shapes: Any,

@@ -3,21 +3,19 @@
 from math import prod
 from typing import Any
 
-from rtkernels.arrays.untraced import untraced
 from rtkernels.ext._exchange import Exchange
+from rtkernels.ext._routing import routed
 from rtkernels.ops import boxes, checks
 from rtkernels.ops.boxes import rules
 
 
-@untraced
+@routed
 def box_iou_rotated(boxes1: Any, boxes2: Any, ious: Any, mode_flag: int, aligned: bool) -> None:
     """Overwrites `ious` with `rtkernels.box_iou_rotated`: IoU for `mode_flag` 0, IoF for 1.
 
     `ious` is flat, [N * M], or else [N, M]; if `aligned`, [N].
     """
-    if mode_flag not in (0, 1):
-        raise ValueError(f"mode_flag is {mode_flag!r}; expected 0 (IoU) or 1 (IoF)")
-    mode = rules.MODES[int(mode_flag)]
+    mode = rules.mode_of_flag(mode_flag)
     with Exchange(boxes1=boxes1, boxes2=boxes2, ious=ious) as arrays:
         first, second, target = arrays["boxes1"], arrays["boxes2"], arrays.destination("ious")
         shape = rules.check_iou(first, second, mode, aligned).shape
@@ -27,7 +25,7 @@ def box_iou_rotated(boxes1: Any, boxes2: Any, ious: Any, mode_flag: int, aligned
         boxes.IOU.run(arrays.host, first, second, mode, bool(aligned), True, out=[target])
 
 
-@untraced
+@routed
 def nms_rotated(
     dets: Any, scores: Any, order: Any, dets_sorted: Any, labels: Any, iou_threshold: float, multi_label: bool
 ) -> Any:

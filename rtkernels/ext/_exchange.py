@@ -6,6 +6,8 @@ import sys
 from typing import Any
 
 from rtkernels.arrays.binding import host_on
+from rtkernels.arrays.recording import cannot_record, is_recording
+from rtkernels.ext._routing import is_tensor
 from rtkernels.ops import checks
 from rtkernels.runtime import cuda, route
 from rtkernels.runtime.arrays import CPU, Array, Shape, dlpack_device, from_dlpack
@@ -19,10 +21,6 @@ def _package(array: Any) -> str:
     return type(array).__module__.partition(".")[0]
 
 
-def _is_tensor(array: Any) -> bool:
-    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
-
-
 class Exchange:
     """`with Exchange(name=array, ...) as call:` gives `call.host`, and each array as `call[name]`.
 
@@ -33,9 +31,11 @@ class Exchange:
         for name, array in arrays.items():
             if not hasattr(array, "__dlpack__"):
                 raise TypeError(f"{name} is a {type(array).__name__}; expected an array that supports DLPack")
+        if is_recording() and any(map(is_tensor, arrays.values())):
+            raise cannot_record(f"extension function of ({', '.join(arrays)})")
         self._given = arrays
         self._first = next(iter(arrays.values()))
-        self._all_tensors = all(map(_is_tensor, arrays.values()))
+        self._all_tensors = all(map(is_tensor, arrays.values()))
         self.host: Host
         if self._all_tensors:  # so torch is loaded, and its stream, threads and allocator apply
             from rtkernels.torch.bridge import TorchHost, view
@@ -49,7 +49,7 @@ class Exchange:
     def _view(self, array: Any) -> Array:
         on_gpu = dlpack_device(*array.__dlpack_device__()) != CPU
         stream = self.host.dlpack_stream if on_gpu and isinstance(self.host, CupyHost) else None
-        return from_dlpack(array.detach() if _is_tensor(array) else array, stream)
+        return from_dlpack(array.detach() if is_tensor(array) else array, stream)
 
     def __enter__(self) -> Exchange:
         return self

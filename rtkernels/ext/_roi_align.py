@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rtkernels.arrays.untraced import untraced
 from rtkernels.ext._exchange import Exchange
+from rtkernels.ext._routing import routed
 from rtkernels.ops import checks, roi_align
 from rtkernels.ops.roi_align import rules
 
@@ -24,8 +24,8 @@ def _taking_sample_num(function: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-@untraced
 @_taking_sample_num
+@routed
 def roi_align_rotated_forward(
     input: Any,
     rois: Any,
@@ -47,8 +47,8 @@ def roi_align_rotated_forward(
         roi_align.POOL.run(arrays.host, *arguments, out=[out])
 
 
-@untraced
 @_taking_sample_num
+@routed
 def roi_align_rotated_backward(
     grad_output: Any,
     rois: Any,

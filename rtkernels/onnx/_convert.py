@@ -16,7 +16,7 @@ from rtkernels.onnx._graph import OLDEST_OPSET, Graph, dtype_name
 from rtkernels.onnx._nodes import NODES, CustomNode
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
-_LOWERED = {(domain, node.op_type): node for node in NODES if node.lower for domain in node.domains}
+_LOWERED = {(domain, node.op_type): node for node in NODES for domain in node.domains}
 _SMALL_TENSOR = 1024  # bytes; type inference has no use for the contents of larger ones
 
 
@@ -35,11 +35,11 @@ def convert_file(source: Path, target: Path, form: str, keep_unknown: bool) -> i
 
 def _convert_model(model: onnx.ModelProto, form: str, keep_unknown: bool) -> tuple[onnx.ModelProto, int]:
     if not keep_unknown:
-        _refuse_unknown(model)
-    if any(_lowerable(model, function.node) for function in model.functions):
+        _refuse_unknown(model, form)
+    if any(_lowerable(model, function.node, form) for function in model.functions):
         # A function has no types of its own, and its nodes' attributes may be the caller's.
         model = onnx.inliner.inline_local_functions(model)
-    count = len(_lowerable(model, model.graph.node))
+    count = len(_lowerable(model, model.graph.node, form))
     if count:
         model, opset = _with_usable_opset(model)
         _Rewriter(model, opset, form).rewrite(model.graph, _typed_twin(model).graph, ChainMap())
@@ -70,14 +70,18 @@ def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
     return [model.graph, *(graph for node in _walk(model.graph.node) for graph in _subgraphs(node))]
 
 
-def _lowered(model: onnx.ModelProto) -> dict[tuple[str, str], CustomNode]:
+def _lowered(model: onnx.ModelProto, form: str) -> dict[tuple[str, str], CustomNode]:
     """The nodes to replace: those that we can, unless the model defines them itself."""
     own = {(function.domain, function.name) for function in model.functions}
-    return {key: node for key, node in _LOWERED.items() if key not in own}
+    return {
+        key: node
+        for key, node in _LOWERED.items()
+        if key not in own and not (node.needs_loop and form == "no-loop")
+    }
 
 
-def _lowerable(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    lowered = _lowered(model)
+def _lowerable(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], form: str) -> list[onnx.NodeProto]:
+    lowered = _lowered(model, form)
     return [node for node in _walk(nodes) if (node.domain, node.op_type) in lowered]
 
 
@@ -90,8 +94,8 @@ def _is_standard(node: onnx.NodeProto) -> bool:
     return onnx.defs.has(node.op_type, "" if node.domain in _DEFAULT_DOMAINS else node.domain)
 
 
-def _refuse_unknown(model: onnx.ModelProto) -> None:
-    known = {*_LOWERED, *((function.domain, function.name) for function in model.functions)}
+def _refuse_unknown(model: onnx.ModelProto, form: str) -> None:
+    known = {*_lowered(model, form), *((function.domain, function.name) for function in model.functions)}
     unknown: dict[tuple[str, str], str] = {}
     for body in (model.graph.node, *(function.node for function in model.functions)):
         for node in _walk(body):
@@ -99,7 +103,8 @@ def _refuse_unknown(model: onnx.ModelProto) -> None:
                 unknown.setdefault((node.domain, node.op_type), _describe(node))
     if unknown:
         raise ValueError(
-            f"rtkernels knows no standard form of {', '.join(unknown.values())}; "
+            f"rtkernels knows no standard form of {', '.join(unknown.values())}"
+            f"{' without Loop' if form == 'no-loop' else ''}; "
             "--keep-unknown (keep_unknown=True) converts the rest and leaves such nodes in place"
         )
 
@@ -133,8 +138,11 @@ def _skeleton(model: onnx.ModelProto) -> onnx.ModelProto:
 def _typed_twin(model: onnx.ModelProto) -> onnx.ModelProto:
     """A skeleton whose values have their element types, past custom nodes too. Its shapes mean nothing."""
     twin = _skeleton(model)
-    for node in _lowerable(twin, twin.graph.node):
-        node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output[:1]))
+    for node in _lowerable(twin, twin.graph.node, "standard"):
+        gives_indices = _LOWERED[node.domain, node.op_type].signatures[0][-1] == "int64"
+        node.CopyFrom(
+            helper.make_node("Shape" if gives_indices else "Identity", node.input[:1], node.output[:1])
+        )
     for graph in _graphs(twin):
         # With shapes unknown, no false clash between them can stop a type from being passed on.
         weights = {tensor.name: tensor.data_type for tensor in graph.initializer}
@@ -169,7 +177,7 @@ def _check(model: onnx.ModelProto) -> None:
 
 class _Rewriter:
     def __init__(self, model: onnx.ModelProto, opset: int, form: str) -> None:
-        self._opset, self._form, self._lowered = opset, form, _lowered(model)
+        self._opset, self._form, self._lowered = opset, form, _lowered(model, form)
         names = {name for node in _walk(model.graph.node) for name in (node.name, *node.input, *node.output)}
         taken = {name.partition("/")[0] for name in names}
         candidates = (f"rtkernels_{number}" for number in itertools.count())
@@ -215,6 +223,5 @@ class _Rewriter:
             graph.input(name, dtype_name(types[name]) if name in types else usual)
             for name, usual in zip(node.input, usual_dtypes, strict=True)
         ]
-        assert spec.lower is not None
         lowered = graph.finish(spec.lower(*inputs, **{name: given[name] for name in spec.attributes}))
         return [*lowered.node, helper.make_node("Identity", [lowered.output[0].name], node.output, node.name)]

@@ -19,6 +19,9 @@ OLDEST_OPSET = 11
 
 _ELEMENT_TYPES: dict[str, int] = {
     "bool": onnx.TensorProto.BOOL,
+    "int8": onnx.TensorProto.INT8,
+    "uint8": onnx.TensorProto.UINT8,
+    "int16": onnx.TensorProto.INT16,
     "int32": onnx.TensorProto.INT32,
     "int64": onnx.TensorProto.INT64,
     "float16": onnx.TensorProto.FLOAT16,
@@ -84,8 +87,19 @@ class Value:
     def is_finite(self) -> Value:
         return self.apply("Abs") < np.inf
 
-    def sum(self) -> Value:
-        return self.apply("ReduceSum", keepdims=0)
+    def sum(self, axis: int | None = None) -> Value:
+        if axis is None:
+            return self.apply("ReduceSum", keepdims=0)
+        return self._along("ReduceSum", [axis], keepdims=0)
+
+    def nonzero(self) -> Value:
+        """The places in a vector that are set."""
+        return self.apply("NonZero", dtype="int64").squeeze(0)
+
+    def scattered(self, places: Value, height: Value, width: Value) -> Value:
+        """A matrix of zeros, with these values at its flat `places`."""
+        zeros = self.graph.zeros(self.dtype, height * width)
+        return self.graph.op("ScatterElements", zeros, places, self).reshape(height, width)
 
     def size(self, axis: int) -> Value:
         return self.apply("Shape", dtype="int64").take(axis)
@@ -138,10 +152,10 @@ class Value:
         padded = graph.concat([self.ravel(), graph.zeros(self.dtype, missing)])
         return graph.op("Reshape", padded, nonzero).head(*sizes)
 
-    def _along(self, op_type: str, axes: Sequence[int]) -> Value:
+    def _along(self, op_type: str, axes: Sequence[int], **attributes: Any) -> Value:
         if self.graph.opset < 13:
-            return self.apply(op_type, axes=axes)
-        return self.graph.op(op_type, self, self.graph.value(list(axes)))
+            return self.apply(op_type, axes=axes, **attributes)
+        return self.graph.op(op_type, self, self.graph.value(list(axes)), **attributes)
 
 
 @dataclass
@@ -239,17 +253,22 @@ class Graph:
 
     def loop_stack(self, trips: Value, body: Callable[[Value], Value]) -> Value:
         """`body(0)` to `body(trips - 1)`, stacked."""
-        return self._loop(trips, [], body)
+        return self._loop(trips, [], lambda trip: (None, body(trip)))
 
     def loop_sum(self, trips: Value, start: Value, body: Callable[[Value], Value]) -> Value:
         """`start` plus `body(0)` to `body(trips - 1)`."""
-        return self._loop(trips, [start], lambda trip, total: total + body(trip))
+        return self._loop(trips, [start], lambda trip, total: (None, total + body(trip)))
 
-    def _loop(self, trips: Value, carried: list[Value], body: Callable[..., Value]) -> Value:
+    def loop_while(self, most: Value, start: Value, body: Callable[[Value], tuple[Value, Value]]) -> Value:
+        """The last state. `body(state)` gives whether to go on, and a state of the same shape."""
+        return self._loop(most, [start], lambda _, state: body(state))
+
+    def _loop(self, trips: Value, carried: list[Value], body: Callable[..., Any]) -> Value:
         trip, going = self._fresh("int64"), self._fresh("bool")
         state = [self._fresh(value.dtype) for value in carried]
         self._scopes.append(_Scope())
-        outputs = [going.apply("Identity"), body(trip, *state)]
+        again, result = body(trip, *state)
+        outputs = [again or going.apply("Identity"), result]
         inner = self._close(self._scopes.pop(), [trip, going, *state], outputs)
         for scalar in (inner.input[0], inner.input[1], inner.output[0]):
             scalar.type.tensor_type.shape.SetInParent()

@@ -1,4 +1,8 @@
-"""`nms_rotated` in an exported model: mmdeploy's node, with standard nodes around it."""
+"""`nms_rotated` as standard nodes, or as mmdeploy's node with standard ones around it.
+
+In the standard form each trip of a Loop takes the best boxes that still wait, a block, and compares them with
+all that wait. Only pairs whose upright bounds meet get an IoU. An inner Loop settles the block itself.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rtkernels.onnx._boxes import bounds_meet, near_overlaps, overlap, read_boxes
+from rtkernels.onnx._sampling import unpermute
 from rtkernels.runtime.arrays import compute_dtype
 
 if TYPE_CHECKING:
     from rtkernels.onnx._graph import Value
 
 DOMAIN, OP_TYPE = "mmdeploy", "NMSRotated"
+_BLOCK = 256  # boxes at most
+_PAIRS = 1 << 19  # of one trip. Should all of them overlap, their geometry takes about 250 MB.
+_GONE, _WAITING, _KEPT = 0, 1, 2
 
 
 def _sorting(keys: Value, descending: bool) -> Value:
@@ -22,14 +31,99 @@ def _sorting(keys: Value, descending: bool) -> Value:
     return graph.multi_op("TopK", inputs, [keys.dtype, "int64"], axis=0, largest=int(descending))[1]
 
 
-def nms(boxes: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool) -> Value:
-    """The indices that stay, best first. ONNX has no standard form of this, so every form gets the node."""
-    graph = boxes.graph
-    boxes, scores = boxes.cast(compute_dtype(boxes.dtype)), scores.cast(compute_dtype(scores.dtype))
+def _ordered(numbers: Value) -> Value:
+    """Finite, so that nothing depends on how a runtime sorts; NaN becomes the largest, as in torch."""
+    numbers = numbers.cast(compute_dtype(numbers.dtype))
+    limits = np.finfo(numbers.dtype)
+    largest = np.nextafter(limits.max, limits.dtype.type(0))
+    # Not Min of Max, which the default exporter's optimiser breaks if two calls share their scores.
+    finite = numbers.where(numbers > limits.min, limits.min).at_most(largest)
+    return finite.where(numbers.equals(numbers), limits.max)
+
+
+def _exceeds(ious: Value, threshold: float, dtype: str) -> Value:
+    """As `rules.cut_for` has it: below float64, both sides are compared as float32."""
+    return ious.cast(compute_dtype(dtype)) > threshold
+
+
+def _settle(beats: Value) -> Value:
+    """Which boxes stay, as 1 or 0, where `beats[i, j]` is 1 if box i would suppress the worse box j.
+
+    A box stays if none that stays beats it. Each round makes that final for at least one more box, so the
+    rounds end at the greedy answer, however long the chain of suppressions.
+    """
+    graph, count = beats.graph, beats.size(0)
+
+    def next_round(stay: Value) -> tuple[Value, Value]:
+        after = (graph.op("MatMul", stay.unsqueeze(0), beats).squeeze(0) < 0.5).cast("float32")
+        return (after - stay).apply("Abs").sum() > 0, after
+
+    return graph.loop_while(count, graph.zeros("float32", count) + 1, next_round)
+
+
+def _greedy(rows: Value, groups: Value | None, threshold: float, clockwise: bool) -> Value:
+    """The places of the boxes that stay. Rows are sorted by group, and best first within each."""
+    graph, boxes = rows.graph, read_boxes(rows, clockwise)
+    bounds = boxes.bounds()
+
+    def trip(state: Value) -> tuple[Value, Value]:
+        waiting = state.equals(_WAITING).nonzero()
+        if groups is not None:  # later groups than the block's have nothing to fear from it
+            waiting_groups = groups.take(waiting)
+            last = waiting_groups.take(waiting.size(0).at_most(_BLOCK) - 1)
+            waiting = waiting.take((~(waiting_groups > last)).nonzero())
+        width = waiting.size(0)
+        height = (_PAIRS / width).at_least(1).at_most(width.at_most(_BLOCK))
+        block = waiting.head(height)
+        rivals = block.unsqueeze(1) < waiting
+        if groups is not None:
+            rivals = rivals & groups.take(block).unsqueeze(1).equals(groups.take(waiting))
+        if threshold < 0:  # even boxes that lie apart exceed it
+            beats = rivals.cast("float32")
+        else:
+            near = rivals & bounds_meet(*([side.take(at) for side in bounds] for at in (block, waiting)))
+            places, ious = near_overlaps(boxes.take(block), boxes.take(waiting), near)
+            beats = _exceeds(ious, threshold, rows.dtype).cast("float32").scattered(places, height, width)
+        stay = _settle(beats.head(height, height))
+        spared = graph.op("MatMul", stay.unsqueeze(0), beats).squeeze(0) < 0.5
+        promoted = graph.value(_KEPT, "int32").where(graph.arange(width) < height, _WAITING)
+        state = graph.op("ScatterElements", state, waiting, promoted.where(spared, _GONE))
+        return state.equals(_WAITING).cast("int32").sum() > 0, state
+
+    count = rows.size(0)
+    return graph.loop_while(count, graph.zeros("int32", count) + _WAITING, trip).equals(_KEPT).nonzero()
+
+
+def _standard_nodes(
+    boxes: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool
+) -> Value:
+    order = _sorting(scores, descending=True)
+    if labels is None:
+        return order.take(_greedy(boxes.take(order), None, threshold, clockwise))
+    ranks = _sorting(labels.take(order), descending=False)
+    grouped = order.take(ranks)
+    kept = ranks.take(_greedy(boxes.take(grouped), labels.take(grouped), threshold, clockwise))
+    return order.take(kept.take(_sorting(kept, descending=False)))
+
+
+def _all_pairs(rows: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool) -> Value:
+    """For TensorRT, whose Loop takes no size that depends on data, and whose TopK no more than 3,840."""
+    graph, boxes = rows.graph, read_boxes(rows, clockwise)
+    places, by_row = graph.arange(rows.size(0)), scores.unsqueeze(1)
+    better = (by_row > scores) | (by_row.equals(scores) & (places.unsqueeze(1) < places))
+    beats = better & _exceeds(overlap(boxes.unsqueeze(1), boxes.unsqueeze(0)), threshold, "float32")
+    if labels is not None:
+        beats = beats & labels.unsqueeze(1).equals(labels)
+    order = unpermute(places, better.cast("float32").sum(axis=0).cast("int64"))
+    return order.take((_settle(beats.cast("float32")).take(order) > 0).nonzero())
+
+
+def _custom_node(
+    boxes: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool
+) -> Value:
+    graph, boxes = boxes.graph, boxes.cast(compute_dtype(boxes.dtype))
     if not clockwise:
         boxes = boxes * [1, 1, 1, 1, -1]
-    # The node drops scores of NaN and -inf, which `nms_rotated` ranks first and last.
-    scores = scores.where(scores.equals(scores), math.inf).at_least(np.finfo(scores.dtype).min)
     by_class = scores.unsqueeze(0)
     if labels is not None:
         labels = labels.cast("float32" if "float" in labels.dtype else "int64")
@@ -41,3 +135,24 @@ def nms(boxes: Value, scores: Value, threshold: float, labels: Value | None, clo
         return keep
     keep = keep.take(_sorting(keep, descending=False))  # the node lists one class after another
     return keep.take(_sorting(scores.take(keep), descending=True))
+
+
+def nms(boxes: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool) -> Value:
+    """The indices that stay, best first. It takes a Loop, so the form without one gets the custom node."""
+    if labels is not None:
+        labels = _ordered(labels) if "float" in labels.dtype else labels.cast("int64")
+    write = {"standard": _standard_nodes, "tensorrt": _all_pairs}.get(boxes.graph.form, _custom_node)
+    return write(boxes, _ordered(scores), threshold, labels, clockwise)
+
+
+def nms_by_class(boxes: Value, scores: Value, iou_threshold: float, score_threshold: float) -> Value:
+    """mmdeploy's node as standard ones: rows of (image, class, box), each class's best first."""
+    graph, flat = boxes.graph, scores.cast(compute_dtype(scores.dtype)).ravel()
+    classes, count = scores.size(1).at_least(1), scores.size(2).at_least(1)
+    chosen = (flat > score_threshold).nonzero()
+    chosen = chosen.take(_sorting(flat.take(chosen), descending=True))
+    chosen = chosen.take(_sorting(chosen / count, descending=False))
+    group = chosen / count
+    image, box = group / classes, chosen - group * count
+    kept = _greedy(boxes.flatten(2).take(image * count + box), group, iou_threshold, True)
+    return graph.stack([image, group - image * classes, box], axis=1).take(kept)

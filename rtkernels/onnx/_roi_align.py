@@ -91,7 +91,7 @@ def _custom_nodes(features: list[Value], rois: Value, pooling: Pooling) -> Value
     if len(features) == 1:
         return node(0, rois)
     level = _level_of(rois, pooling)
-    chosen = [level.equals(i).apply("NonZero", dtype="int64").squeeze(0) for i in range(len(features))]
+    chosen = [level.equals(i).nonzero() for i in range(len(features))]
     pooled = [node(i, rois.take(rows)) for i, rows in enumerate(chosen)]
     return unpermute(graph.concat(pooled), graph.concat(chosen))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import Any
 
 from rtkernels.runtime.arrays import FLOATS, Array
@@ -40,8 +41,25 @@ def wrong_shape(name: str, array: Described, expected: str) -> ValueError:
     return ValueError(f"{name} has shape {list(array.shape)}; expected {expected}")
 
 
+@singledispatch
+def holds(condition: Any) -> bool:
+    """A binding registers its symbolic conditions: one that depends on data becomes a run-time assertion."""
+    return bool(condition)
+
+
+def same_sizes(given: Sequence[Any], wanted: Sequence[Any]) -> bool:
+    """For checks only: sizes that cannot be known yet count as equal, and are asserted to be."""
+    if len(given) != len(wanted):
+        return False
+    for one, other in zip(given, wanted, strict=True):
+        equal = one == other
+        if not (equal if isinstance(equal, bool) else holds(equal)):
+            return False
+    return True
+
+
 def expect_shape(name: str, array: Described, axes: str, sizes: Sequence[Any]) -> None:
-    if array.shape != tuple(sizes):
+    if not same_sizes(array.shape, sizes):
         raise wrong_shape(name, array, f"{axes} = {list(sizes)}")
 
 

@@ -17,6 +17,7 @@ from rtkernels.runtime.route import DEFAULT, current, expect_no_kernel_changes
 from rtkernels.torch import autograd, batching, checkpointing, private, replay, shortcut
 from rtkernels.torch.bridge import describe, has_kernels
 from rtkernels.torch.reference import REFERENCES
+from rtkernels.torch.traced import reference_for_tracing
 
 CAN_COMPILE = torch.__version__ >= "2.10.dev0"
 
@@ -45,7 +46,10 @@ def call_on(route: str, operator: Operator, *arguments: Any) -> Any:
     if by_reference or not has_kernels(tensors[0]):
         expect_no_kernel_changes(route, operator.name)
         operator.infer(*operator.join(settings, [describe(x) for x in tensors]))
-        return REFERENCES[operator.name](*operator.join(settings, tensors))
+        reference = (
+            reference_for_tracing(operator.name) if torch.jit.is_tracing() else REFERENCES[operator.name]
+        )
+        return reference(*operator.join(settings, tensors))
     if private.transforms_active(tensors):
         results = _apply_transformed(operator, (route, settings), *tensors)
         return results[0] if operator.single else results

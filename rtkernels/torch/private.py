@@ -102,6 +102,16 @@ def tensor_needs_dispatcher(tensor: Tensor) -> bool:
     return bool(_tensor_keys(tensor).raw_repr() & _OTHER_KEYS)
 
 
+def holds_or_is_asserted(condition: Any) -> bool:
+    """Reached only while compiling or exporting, so with a torch that has these."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    if not guard_or_true(condition):
+        return False
+    torch._check(condition)
+    return True
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python layer, which serves only `torch.func`."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)

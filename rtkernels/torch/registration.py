@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rtkernels.ops import checks
 from rtkernels.ops.declaration import Operator, Settings
 from rtkernels.runtime import route as routes
 from rtkernels.torch import autograd, batching, checkpointing, export, private, replay
@@ -25,6 +26,7 @@ def _block_ended() -> None:
 
 
 routes.after_block.append(_block_ended)
+checks.holds.register(torch.SymBool, private.holds_or_is_asserted)
 
 
 def register(operator: Operator) -> None:

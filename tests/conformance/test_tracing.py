@@ -9,6 +9,8 @@ from examples import as_module, assert_right, every_example, forward_only, hardw
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
+import rtkernels
+
 
 class RegisteredCalls(TorchFunctionMode):
     def __init__(self):
@@ -74,3 +76,38 @@ def test_fx_keeps_the_operator(case):
 def test_make_fx_freezes_no_result(case):
     first, other = (forward_only(replace(case, seed=seed).call()) for seed in (0, 1))
     assert_right(other, through(make_fx(as_module(first))(*first.tensors()), other))
+
+
+@every_example
+def test_sizes_may_depend_on_data(case):
+    """Each input's rows are picked apart from the others', so that no tracer knows their counts to agree."""
+    first, other = map(forward_only, two_sizes(case))
+    inner, pairs = as_module(first), list(zip(first.tensors(), other.tensors(), strict=True))
+    varying = [[axis for axis in range(a.dim()) if a.shape[axis] != b.shape[axis]] for a, b in pairs]
+
+    class Picking(torch.nn.Module):
+        def forward(self, *tensors):
+            picked = []
+            for x, axes in zip(tensors, varying, strict=True):
+                rows = x.new_ones(x.shape[axes[0]]).nonzero()[:, 0] if axes else None
+                picked.append(x.index_select(axes[0], rows) if axes else x)
+            return inner(*picked)
+
+    program = torch.export.export(Picking(), tuple(first.tensors()))
+    assert_right(first, through(program.module(), first))
+
+
+@every_example
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+def test_a_trace_of_the_reference_needs_only_libtorch_or_refuses(case):
+    first, other = map(forward_only, two_sizes(case))
+    try:
+        with rtkernels.backend("reference"):
+            traced = torch.jit.trace(as_module(first), tuple(first.tensors()), check_trace=False)
+    except RuntimeError as error:
+        assert f"reference of {first.function} cannot be traced" in str(error)
+        return
+    assert "rtkernels::" not in str(traced.inlined_graph)
+    torch.jit.save(traced, file := io.BytesIO())
+    file.seek(0)
+    assert_right(other, through(torch.jit.load(file), other))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import torch
@@ -11,6 +13,9 @@ from torch import Tensor
 
 def torchvision_ops() -> ModuleType:
     try:
+        if torch.jit.is_tracing():  # which the first import does not survive; another thread is not traced
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(importlib.import_module, "torchvision").result()
         from torchvision import ops
     except ImportError as error:
         raise ImportError(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rtkernels.compat._boundary import recordable
 from rtkernels.compat._mmcv_ops._shared import widened
 
 
@@ -20,13 +21,14 @@ def _focal_terms(
     classes = input.shape[1]
     positive = target[:, None] == torch.arange(classes, device=input.device)
     sign = torch.where(positive, 1.0, -1.0)
-    scale = torch.full_like(input, 1 - alpha).masked_fill_(positive, alpha)
+    scale = torch.full_like(input, 1 - alpha).masked_fill(positive, alpha)
     if weight.numel():
         # The background's label is one past the classes, where mmcv reads beyond `weight`.
-        scale *= functional.pad(weight, (0, 1), value=1.0)[target, None]
+        scale = scale * functional.pad(weight, (0, 1), value=1.0)[target, None]
     return input * sign, sign, scale
 
 
+@recordable
 def sigmoid_focal_loss_forward(
     input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
@@ -50,6 +52,7 @@ def _right_answers(softmax: Tensor, target: Tensor, weight: Tensor, alpha: float
     return right, scale * weight[label] if weight.numel() else scale
 
 
+@recordable
 def softmax_focal_loss_forward(
     softmax: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 import rtkernels
+from rtkernels.arrays.recording import cannot_record, is_recording
+from rtkernels.compat._boundary import recordable
 from rtkernels.compat._mmcv_ops._shared import gradients, torchvision_ops, widened
 
 _AVERAGE = 1
@@ -93,6 +95,7 @@ def _maximum_backward(grad_output: Tensor, lattices: _Lattices, argmax: Tensor, 
         grad_input += gradients(read, grad, grad_input)[0]
 
 
+@recordable
 def roi_align_forward(
     input: Tensor,
     rois: Tensor,
@@ -108,6 +111,8 @@ def roi_align_forward(
 ) -> None:
     size = (aligned_height, aligned_width)
     if pool_mode != _AVERAGE:
+        if is_recording():
+            raise cannot_record("RoIAlign with pool_mode='max'")
         _maximum(input, _Lattices(rois, size, spatial_scale, sampling_ratio, aligned), output, argmax_y)
         return
     input = widened(input)

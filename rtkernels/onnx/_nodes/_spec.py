@@ -22,7 +22,7 @@ class CustomNode:
         run: `run(allocate, *inputs, **attributes)` on views of the runtime's memory. It fills
             `allocate(shape)`, which it calls once.
         lower: `lower(*inputs, **attributes)` on graph values gives the output through standard nodes.
-            `None` where there is no standard form; `convert` then says so.
+        needs_loop: It has no standard form without Loop.
     """
 
     op_type: str
@@ -30,4 +30,5 @@ class CustomNode:
     signatures: tuple[tuple[str, ...], ...]
     attributes: Mapping[str, type]
     run: Callable[..., None]
-    lower: Callable[..., Any] | None = None
+    lower: Callable[..., Any]
+    needs_loop: bool = False

@@ -41,4 +41,6 @@ NODE = CustomNode(
     signatures=tuple((boxes, scores, "int64") for scores, boxes in _DTYPE_PAIRS),
     attributes={"iou_threshold": float, "score_threshold": float},
     run=_run,
+    lower=_nms.nms_by_class,
+    needs_loop=True,
 )

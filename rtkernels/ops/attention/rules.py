@@ -164,7 +164,7 @@ def check_fused(
     points = _check_per_point("sampling_offsets", offsets, value, levels)
     expect_shape("attention_logits", logits, "[B, Q, H, L*P]", (*offsets.shape[:3], levels * points))
     leading = (*offsets.shape[:2], levels)
-    if reference.shape not in ((*leading, 2), (*leading, 4)):
+    if not checks.same_sizes(reference.shape[:-1], leading) or reference.shape[-1] not in (2, 4):
         raise wrong_shape("reference_points", reference, f"[B, Q, L] = {list(leading)}, then 2 or 4")
     return _result(value, offsets)
 

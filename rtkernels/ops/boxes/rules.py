@@ -58,6 +58,13 @@ def check_iou(
     return Description(shape, first.dtype, first.device)
 
 
+def mode_of_flag(flag: int) -> str:
+    """From what mmcv passes."""
+    if flag not in (0, 1):
+        raise ValueError(f"mode_flag is {flag!r}; expected 0 (IoU) or 1 (IoF)")
+    return MODES[int(flag)]
+
+
 def make_threshold(threshold: Any) -> float:
     """From what users pass."""
     if isinstance(threshold, (int, float)) or hasattr(threshold, "__float__"):

@@ -110,7 +110,7 @@ def check(features: Sequence[Described], rois: Described, pooling: Pooling) -> D
         if len(feature.shape) != 4:
             raise wrong_shape(name, feature, "[B, C, H, W]")
         expect_floats(name, feature, first.device)
-        if level and feature.shape[:2] != first.shape[:2]:
+        if level and not checks.same_sizes(feature.shape[:2], first.shape[:2]):
             raise wrong_shape(
                 name, feature, f"[B, C] = {list(first.shape[:2])} as in features[0], then [H, W]"
             )

@@ -60,12 +60,17 @@ def make_border(border: Any) -> str:
     return checks.expect_choice("border", border, BORDERS)
 
 
+def _broadcasts(own: Any, size: Any) -> bool:
+    """In this order, so that a size that depends on data is asserted to match, and is not compared with 1."""
+    return (isinstance(own, int) and own == 1) or checks.same_sizes([own], [size]) or own == 1
+
+
 def _expect_broadcast(name: str, array: Described | None, axes: str, shape: Any, device: str) -> None:
     if array is None:
         return
     expect_floats(name, array, device)
     sizes = zip(array.shape[::-1], shape[::-1], strict=False)
-    if len(array.shape) > len(shape) or any(own != 1 and own != size for own, size in sizes):
+    if len(array.shape) > len(shape) or not all(_broadcasts(own, size) for own, size in sizes):
         raise wrong_shape(name, array, f"one that broadcasts to {axes} = {list(shape)}")
 
 
@@ -86,7 +91,7 @@ def _check_points(value: Described, points: Described, batch: Described | None) 
         len(points.shape) < 4
         or points.shape[-1] != len(space)
         or (points.shape[-3] != groups and points.shape[-3] != 1)
-        or (batch is None and points.shape[0] != images)
+        or (batch is None and not checks.same_sizes(points.shape[:1], [images]))
     ):
         first = f"B = {images}" if batch is None else "K"
         raise wrong_shape("points", points, f"[{first}, *out, G = {groups} or 1, P, N = {len(space)}]")
@@ -98,7 +103,7 @@ def _check_points(value: Described, points: Described, batch: Described | None) 
         raise TypeError(f"batch has dtype {batch.dtype}; expected integers")
     if batch.device != value.device:
         raise ValueError(f"batch is on {batch.device}; expected it on {value.device}, with the other inputs")
-    if batch.shape != points.shape[:1]:
+    if not checks.same_sizes(batch.shape, points.shape[:1]):
         raise wrong_shape(
             "batch", batch, f"[K], as points of shape {list(points.shape)} are expected to start"
         )

@@ -10,7 +10,6 @@ import torch.onnx
 
 from rtkernels.ops.declaration import Operator
 from rtkernels.torch import private
-from rtkernels.torch.export.translations import TRANSLATIONS
 
 
 def join_if_exporting() -> None:
@@ -30,6 +29,6 @@ def _symbolic(operator: Operator, context: Any, *arguments: Any) -> Any:
 def register(operator: Operator) -> None:
     """With the `dynamo=False` exporter, if this torch still has one."""
     name = f"rtkernels::{operator.name}"
-    if name in TRANSLATIONS and hasattr(torch.onnx, "register_custom_op_symbolic"):
+    if hasattr(torch.onnx, "register_custom_op_symbolic"):
         # A lambda, since torch 2.4 trips over annotations here.
         torch.onnx.register_custom_op_symbolic(name, lambda *given: _symbolic(operator, *given), 9)

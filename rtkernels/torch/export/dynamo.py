@@ -9,7 +9,7 @@ from onnxscript import evaluator, ir
 from rtkernels.onnx._form import current_form
 from rtkernels.onnx._graph import Graph, dtype_name
 from rtkernels.runtime.route import expect_built_in
-from rtkernels.torch.export.translations import TRANSLATIONS
+from rtkernels.torch.export.translations import translation_of
 
 
 def translation_for(name: str) -> Callable[..., ir.Value] | None:
@@ -18,7 +18,7 @@ def translation_for(name: str) -> Callable[..., ir.Value] | None:
     def translate(*arguments: Any) -> Any:  # the exporter reads this annotation
         return _translate(name, arguments, calls)
 
-    return translate if name in TRANSLATIONS else None
+    return translate if name else None
 
 
 def _translate(name: str, arguments: tuple[Any, ...], calls: Iterator[int]) -> ir.Value:
@@ -37,7 +37,7 @@ def _translate(name: str, arguments: tuple[Any, ...], calls: Iterator[int]) -> i
         outside[key] = argument
         return graph.input(key, dtype_name(int(argument.dtype or ir.DataType.INT64)))
 
-    written = ir.serde.deserialize_graph(graph.finish(TRANSLATIONS[name](*enter(arguments))))
+    written = ir.serde.deserialize_graph(graph.finish(translation_of(name)(*enter(arguments))))
     for placeholder in written.inputs:
         for node, index in tuple(placeholder.uses()):
             node.replace_input_with(index, outside[str(placeholder.name)])

@@ -11,7 +11,7 @@ from rtkernels.onnx._form import current_form
 from rtkernels.onnx._graph import Graph, dtype_name
 from rtkernels.ops.declaration import Operator
 from rtkernels.runtime.route import expect_built_in
-from rtkernels.torch.export.translations import TRANSLATIONS
+from rtkernels.torch.export.translations import translation_of
 
 _ATTRIBUTE_SUFFIXES = {
     onnx.AttributeProto.INT: "i",
@@ -23,6 +23,7 @@ _ATTRIBUTE_SUFFIXES = {
 
 def translate(operator: Operator, context: Any, arguments: Sequence[Any]) -> Any:
     expect_built_in(arguments[-1].node().s("value"), operator.name)
+    write = translation_of(f"rtkernels::{operator.name}")
     graph = Graph(context.opset, "rtkernels", current_form.get())
     values: dict[str, Any] = {}
 
@@ -41,7 +42,7 @@ def translate(operator: Operator, context: Any, arguments: Sequence[Any]) -> Any
         return graph.input(key, usual if dtype is None else str(dtype).removeprefix("torch."))
 
     entered = map(enter, arguments, [kind.startswith("Tensor") for kind in (*operator.kinds, "str")])
-    (output,) = _replay(context, graph.finish(TRANSLATIONS[f"rtkernels::{operator.name}"](*entered)), values)
+    (output,) = _replay(context, graph.finish(write(*entered)), values)
     return output
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rtkernels.onnx import _attention, _nms, _roi_align
+from rtkernels.onnx import _attention, _boxes, _nms, _roi_align
 from rtkernels.ops.roi_align.rules import Pooling
 
 if TYPE_CHECKING:
@@ -32,8 +32,17 @@ def _roi_align_rotated(features: Sequence[Value], rois: Value, *settings: Any) -
 
 
 TRANSLATIONS: dict[str, Callable[..., Value]] = {
+    "rtkernels::box_iou_rotated": lambda *arguments: _boxes.box_iou(*arguments[:-1]),
     "rtkernels::ms_deform_attn": _attention_by(_attention.attention),
     "rtkernels::ms_deform_attn_fused": _attention_by(_attention.fused_attention),
     "rtkernels::nms_rotated": lambda *arguments: _nms.nms(*arguments[:-1]),
     "rtkernels::roi_align_rotated": _roi_align_rotated,
 }
+
+
+def translation_of(name: str) -> Callable[..., Value]:
+    if name not in TRANSLATIONS:
+        raise NotImplementedError(
+            f"{name} has no ONNX form. Export the parts of the model before and after it."
+        )
+    return TRANSLATIONS[name]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,9 @@ from rtkernels.ops.attention.rules import checked_sizes
 from rtkernels.torch.reference.pixels import interpolate, read_pixels, widest_real
 
 
-def level_sizes(value: Tensor, shapes: Tensor | None, sizes: Sequence[int]) -> list[tuple[int, int]]:
+def level_sizes(value: Tensor, shapes: Tensor | None, sizes: Sequence[int]) -> list[tuple[Any, Any]]:
+    if torch.jit.is_tracing() and shapes is not None:  # only as tensors do they stay dynamic
+        return [(level[0], level[1]) for level in shapes.long().unbind()]
     flat = checked_sizes(value.shape[1], *(sizes if shapes is None else shapes.flatten().tolist()))
     return list(zip(flat[::2], flat[1::2], strict=True))
 

@@ -33,7 +33,7 @@ def _clip(x: Tensor, y: Tensor, limit: Tensor) -> tuple[Tensor, Tensor]:
     return inside.flatten(-2), (y + slide * rise).flatten(-2)
 
 
-def _overlap(first: Tensor, second: Tensor, mode: str, clockwise: bool) -> Tensor:
+def rotated_overlap(first: Tensor, second: Tensor, mode: str, clockwise: bool) -> Tensor:
     """Of boxes [..., 5] that broadcast: the second is clipped in the first's own frame."""
     (first_sound, first), (second_sound, second) = _sound(first), _sound(second)
     x1, y1, width1, height1, angle1 = first.split(1, -1)
@@ -59,10 +59,10 @@ def _overlap(first: Tensor, second: Tensor, mode: str, clockwise: bool) -> Tenso
 def box_iou_rotated(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool) -> Tensor:
     first, second = in_float64(bboxes1), in_float64(bboxes2)
     if aligned:
-        ious = _overlap(first, second, mode, clockwise)
+        ious = rotated_overlap(first, second, mode, clockwise)
     else:
         bands = first.split(max(1, _PAIRS_AT_ONCE // max(1, len(second))))
-        ious = torch.cat([_overlap(band[:, None], second, mode, clockwise) for band in bands])
+        ious = torch.cat([rotated_overlap(band[:, None], second, mode, clockwise) for band in bands])
     return ious.to(bboxes1.dtype).to(bboxes1.device)
 
 
@@ -90,5 +90,5 @@ def greedy_nms(
 def nms_rotated(
     dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | None, clockwise: bool
 ) -> Tensor:
-    iou = partial(_overlap, mode="iou", clockwise=clockwise)
+    iou = partial(rotated_overlap, mode="iou", clockwise=clockwise)
     return greedy_nms(dets, in_float64(dets.detach()), iou, scores, threshold, labels)

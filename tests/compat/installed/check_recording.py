@@ -1,0 +1,152 @@
+"""Every stand-in, found by walking their modules, is right on other inputs or refuses by name."""
+
+import importlib
+import io
+import re
+import sys
+
+import onnxruntime
+import pytest
+import torch
+from recording_cases import CASES, boxes, scored
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import rtkernels
+from rtkernels.compat import _detectron2, _install
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
+)
+
+
+def discover():
+    modules = [importlib.import_module(name) for name in _install._EXTENSIONS]
+    modules += [module for name, module in list(sys.modules.items()) if name.startswith("mmcv.ops.")]
+    members = [x for module in modules for x in list(vars(module).values())]
+    members += [x for kind in members if isinstance(kind, type) for x in vars(kind).values()]
+    found = {vars(x)["stands_in_for"]: x for x in members if "stands_in_for" in getattr(x, "__dict__", ())}
+    return found | {f"detectron2.{x.__name__}": x for x in _detectron2._OPERATORS}
+
+
+STAND_INS = discover()
+
+
+class Model(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def varying_axes(example, other):
+    return [
+        [i for i in range(a.dim()) if a.shape[i] != b.shape[i]] for a, b in zip(example, other, strict=True)
+    ]
+
+
+def exported(model, example, other, strict=False):
+    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in varying_axes(example, other))
+    return torch.export.export(model, example, dynamic_shapes=(shapes,), strict=strict)
+
+
+def in_onnxruntime(model, example, other, dynamo):
+    names = [f"x{i}" for i in range(len(example))]
+    if dynamo:
+        program = torch.onnx.export(exported(model, example, other), input_names=names, verbose=False)
+        content = program.model_proto.SerializeToString()
+    else:
+        varying = zip(names, varying_axes(example, other), strict=True)
+        axes = {name: {i: f"{name}_{i}" for i in found} for name, found in varying}
+        torch.onnx.export(
+            model, example, file := io.BytesIO(), input_names=names, dynamic_axes=axes, dynamo=False
+        )
+        content = file.getvalue()
+    session = onnxruntime.InferenceSession(content)
+    used = [names.index(x.name) for x in session.get_inputs()]
+    return lambda *given: [*map(torch.tensor, session.run(None, {names[i]: given[i].numpy() for i in used}))]
+
+
+RECORDERS = {
+    "trace": lambda model, example, _: torch.jit.trace(model, example, check_trace=False),
+    "export": lambda *given: exported(*given).module(),
+    "strict export": lambda *given: exported(*given, strict=True).module(),
+    "onnx by tracing": lambda *given: in_onnxruntime(*given, dynamo=False),
+    "onnx": lambda *given: in_onnxruntime(*given, dynamo=True),
+}
+
+
+def assert_same(found, expected, tolerance=2e-5):
+    found, expected = ([x] if torch.is_tensor(x) else list(x) for x in (found, expected))
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+def all_cases(names):
+    """One model with every case, since each recording has a fixed cost of seconds."""
+    example, other = ([CASES[name][1](n) for name in names] for n in (5, 9))
+
+    def run(*tensors):
+        results, first = [], 0
+        for name, inputs in zip(names, example, strict=True):
+            found = CASES[name][0](*tensors[first : first + len(inputs)])
+            results += [found] if isinstance(found, torch.Tensor) else found
+            first += len(inputs)
+        return tuple(results)
+
+    return Model(run).eval(), sum(example, ()), sum(other, ())
+
+
+def test_every_case_has_its_stand_in():
+    assert set(CASES) <= set(STAND_INS)
+
+
+@pytest.mark.parametrize("recorder", RECORDERS)
+def test_a_recording_is_right_on_other_inputs(recorder):
+    names = [name for name in CASES if "export" in recorder or "backward" not in name]
+    model, example, other = all_cases(names)
+    assert_same(RECORDERS[recorder](model, example, other)(*other), model(*other))
+
+
+@pytest.mark.parametrize("name", sorted(set(STAND_INS) - set(CASES)))
+def test_any_other_refuses_by_name(name):
+    """If this fails for a stand-in that can be recorded, give it a case in recording_cases.py."""
+    example = (torch.ones(2),)
+    for record in (torch.jit.trace, torch.export.export, lambda model, inputs: make_fx(model)(*inputs)):
+        with pytest.raises(RuntimeError, match=f"{re.escape(name)} cannot be traced or exported"):
+            record(Model(STAND_INS[name]), example)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "backward" in name])
+def test_torchscript_refuses_backward_functions_by_name(name):
+    model, example, _ = all_cases([name])
+    with pytest.raises(RuntimeError, match=f"{name.rpartition('.')[2]} cannot be traced"):
+        torch.jit.trace(model, example)
+
+
+def test_an_operator_with_no_onnx_form_refuses_by_name():
+    model, example, other = all_cases(["mmcv._ext.roi_align_rotated_backward"])
+    with pytest.raises(Exception, match="roi_align_rotated_backward has no ONNX form"):
+        in_onnxruntime(model, example, other, dynamo=True)
+
+
+def test_an_example_without_boxes_freezes_nothing():
+    model, other = Model(CASES["nms_rotated"][0]), scored(boxes)(9)
+    assert_same(torch.jit.trace(model, scored(boxes)(0))(*other), model(*other))
+
+
+def test_wrong_level_starts_stop_a_recording_too():
+    model, example, _ = all_cases(["groundingdino._C.ms_deform_attn_forward"])
+    with pytest.raises(ValueError, match="spatial_shapes"):
+        torch.export.export(model, example).module()(*example[:2], example[2] + 1, *example[3:])
+
+
+def test_a_device_without_kernels_gets_the_reference(monkeypatch):
+    model, example, _ = all_cases(list(CASES))
+    expected = model(*example)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("rtkernels.") and "has_kernels" in vars(module):
+            monkeypatch.setattr(module, "has_kernels", lambda tensor: False)
+    monkeypatch.setattr(rtkernels.torch.shortcut, "ENABLED", False)
+    monkeypatch.delattr(rtkernels.ops.declaration.Operator, "run")
+    assert_same(model(*example), expected)

@@ -1,0 +1,131 @@
+"""For each stand-in that can be recorded, a call that reaches it the way a model does.
+
+A case is `(function, make_inputs)`. `make_inputs(n)` gives other values and sizes for each `n`.
+"""
+
+import importlib
+
+import torch
+from mmcv import _ext, ops
+
+
+def boxes(count):
+    return torch.rand(count, 5) * torch.tensor([30, 30, 20, 20, 3]) + torch.tensor([0, 0, 4, 4, 0])
+
+
+def upright(count):
+    corner = torch.rand(count, 2) * 12
+    return torch.cat([corner, corner + 4 + torch.rand(count, 2) * 12], 1)
+
+
+def with_image(rows):
+    return torch.cat([torch.randint(2, (len(rows), 1)).float(), rows], 1)
+
+
+def maps(n):
+    return torch.randn(2, 4, n + 3, n + 6)
+
+
+def scored(make):
+    return lambda n: (make(3 * n), torch.rand(3 * n))
+
+
+def two_sets(n):
+    return boxes(n), boxes(n + 2)
+
+
+def rotated_rois(n):
+    return maps(n), with_image(boxes(n))
+
+
+def attention_inputs(n):
+    levels = torch.tensor([[n, 4], [3, 2]]), torch.tensor([0, 4 * n])
+    return torch.randn(1, 4 * n + 6, 2, 8), *levels, torch.rand(1, n, 2, 2, 3, 2), torch.rand(1, n, 2, 2, 3)
+
+
+def attention_through(extension):
+    module = importlib.import_module(extension)
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *tensors):
+            return module.ms_deform_attn_forward(*tensors, 64)
+
+    return (lambda *tensors: Function.apply(*tensors)), attention_inputs
+
+
+def attention_backward_through(extension):
+    module = importlib.import_module(extension)
+    return (
+        lambda *tensors: tuple(module.ms_deform_attn_backward(*tensors, 64)),
+        lambda n: (*attention_inputs(n), torch.randn(1, n, 16)),
+    )
+
+
+def mmcv_attention_backward(*tensors):
+    gradients = [torch.zeros_like(tensors[i]) for i in (0, 3, 4)]
+    _ext.ms_deform_attn_backward(*tensors, *gradients, im2col_step=64)
+    return tuple(gradients)
+
+
+def mmcv_roi_backward(features, rois, grad_output):
+    gradient = torch.zeros_like(features)
+    _ext.roi_align_rotated_backward(grad_output, rois, gradient, 2, 3, 0.5, 2, True, False)
+    return gradient
+
+
+def roi_gradient_inputs(n):
+    return *rotated_rois(n), torch.randn(n, 4, 2, 3)
+
+
+def plain_attention(value, shapes, starts, locations, weights):
+    return ops.multi_scale_deform_attn.multi_scale_deformable_attn_pytorch(value, shapes, locations, weights)
+
+
+def confident_nms(dets, scores):
+    return ops.nms_rotated(dets[scores > 0.3], scores[scores > 0.3], 0.2)
+
+
+detectron2 = torch.ops.detectron2
+RESEARCH = ("MultiScaleDeformableAttention", "groundingdino._C")
+CASES = {
+    "mmcv._ext.box_iou_rotated": (lambda a, b: ops.box_iou_rotated(a, b, clockwise=False), two_sets),
+    "mmcv._ext.nms_rotated": (
+        lambda dets, scores: _ext.nms_rotated(dets, scores, scores, dets, scores, 0.2, False),
+        scored(boxes),
+    ),
+    "nms_rotated": (confident_nms, scored(boxes)),
+    "mmcv._ext.nms": (lambda dets, scores: ops.nms(dets, scores, 0.3), scored(upright)),
+    "mmcv._ext.roi_align_rotated_forward": (ops.RoIAlignRotated((2, 3), 0.5, 2), rotated_rois),
+    "mmcv._ext.roi_align_rotated_backward": (mmcv_roi_backward, roi_gradient_inputs),
+    "mmcv._ext.roi_align_forward": (
+        ops.RoIAlign((2, 3), 0.25, 2),
+        lambda n: (maps(n), with_image(upright(n))),
+    ),
+    "mmcv._ext.sigmoid_focal_loss_forward": (
+        lambda logits, target: ops.sigmoid_focal_loss(logits, target, 2.0, 0.25, None, "none"),
+        lambda n: (torch.randn(n, 3), torch.randint(4, (n,))),
+    ),
+    "mmcv._ext.ms_deform_attn_forward": (
+        lambda *tensors: ops.multi_scale_deform_attn.MultiScaleDeformableAttnFunction.apply(*tensors, 64),
+        attention_inputs,
+    ),
+    "mmcv._ext.ms_deform_attn_backward": (
+        mmcv_attention_backward,
+        attention_backward_through(RESEARCH[0])[1],
+    ),
+    "multi_scale_deformable_attn_pytorch": (plain_attention, attention_inputs),
+    "diff_iou_rotated_2d": (ops.diff_iou_rotated_2d, lambda n: (boxes(n)[None], boxes(n)[None])),
+    **{f"{name}.ms_deform_attn_forward": attention_through(name) for name in RESEARCH},
+    **{f"{name}.ms_deform_attn_backward": attention_backward_through(name) for name in RESEARCH},
+    "detectron2.box_iou_rotated": (detectron2.box_iou_rotated, two_sets),
+    "detectron2.nms_rotated": (lambda dets, scores: detectron2.nms_rotated(dets, scores, 0.2), scored(boxes)),
+    "detectron2.roi_align_rotated_forward": (
+        lambda features, rois: detectron2.roi_align_rotated_forward(features, rois, 0.5, 2, 3, 2),
+        rotated_rois,
+    ),
+    "detectron2.roi_align_rotated_backward": (
+        lambda x, rois, grad: detectron2.roi_align_rotated_backward(grad, rois, 0.5, 2, 3, *x.shape, 2),
+        roi_gradient_inputs,
+    ),
+}
