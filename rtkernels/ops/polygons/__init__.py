@@ -70,12 +70,12 @@ NMS = Operator(
 
 
 def _measurement(name: str, parameters: str, infer: Any) -> Operator:
-    """An operator of arrays alone that autograd takes for a constant. Its pass has its name."""
+    """A private operator of arrays alone, which autograd takes for a constant. `name` is its pass's."""
 
     def fill(host: Host, out: Array, *arrays: Array) -> None:
         kernel_pass(host, __name__, name)(host, *map(host.dense, arrays), out)
 
-    return Operator(name, parameters, infer, fill=fill, gradients=lambda *_: {}, replays=in_cuda)
+    return Operator(f"_{name}", parameters, infer, fill=fill, gradients=lambda *_: {}, replays=in_cuda)
 
 
 # [N, M]: the IoU of each set's convex hull with each quadrilateral.

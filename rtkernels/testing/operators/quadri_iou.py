@@ -43,10 +43,9 @@ class Overlap(Case):
 
 
 def quadrilaterals(count: int, seed: int = 0, overlapping: bool = False) -> Tensor:
-    """The corners of `rotated_boxes`, each moved by up to a tenth of the sides, which leaves them convex."""
+    """The corners of `rotated_boxes`. On other shapes mmcv is wrong, and so could not be a peer."""
     x, y, width, height, angle = rotated_boxes(count, seed=seed, overlapping=overlapping).T[..., None]
-    shifts = torch.rand(2, count, 4, generator=torch.Generator().manual_seed(seed + 100)) * 0.2 - 0.1
-    u, v = torch.tensor([[-0.5, 0.5, 0.5, -0.5], [-0.5, -0.5, 0.5, 0.5]])[:, None] + shifts
+    u, v = torch.tensor([[-0.5, 0.5, 0.5, -0.5], [-0.5, -0.5, 0.5, 0.5]])
     corners = torch.complex(x, y) + torch.complex(u * width, v * height) * torch.exp(1j * angle)
     return torch.view_as_real(corners).flatten(1)
 
@@ -58,7 +57,8 @@ def _pairs(overlapping: bool = False) -> Call:
 def _contest(device: str, overlapping: bool = False) -> Contest:
     call = _pairs(overlapping).on(device)
     contenders = {"rtkernels": call.runner(False)}
-    if mmcv := rows.compiled_mmcv():
+    # On a CPU, mmcv would hold the overlapping ones up for minutes.
+    if (device != "cpu" or not overlapping) and (mmcv := rows.compiled_mmcv()):
         contenders["mmcv"] = call.runner(False, mmcv.box_iou_quadri)
     return Contest(contenders, 1e-3)
 

@@ -113,7 +113,7 @@ def nms_quadri(dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | 
     return greedy_nms(dets, _quadrilaterals(dets.detach()), _overlap, scores, threshold, labels)
 
 
-def convex_iou(pointsets: Tensor, polygons: Tensor) -> Tensor:
+def _convex_iou(pointsets: Tensor, polygons: Tensor) -> Tensor:
     second = _quadrilaterals(polygons.detach())
     bands = _bands(_points(pointsets.detach())[1], len(second))
     return _like(torch.cat([_overlap(_hulls(band)[:, None], second) for band in bands]), pointsets)
@@ -121,7 +121,7 @@ def convex_iou(pointsets: Tensor, polygons: Tensor) -> Tensor:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def convex_giou(pointsets: Tensor, polygons: Tensor) -> Tensor:
+def _convex_giou(pointsets: Tensor, polygons: Tensor) -> Tensor:
     (finite, points), target = _points(pointsets.detach()), _quadrilaterals(polygons.detach())
     hull, cover = _hulls(points.requires_grad_()), _hulls(torch.cat([points, target], 1))
     shared = _shared_area(hull, target)
@@ -131,7 +131,7 @@ def convex_giou(pointsets: Tensor, polygons: Tensor) -> Tensor:
     return _like(results.where((finite & _points(polygons)[0])[:, None], math.nan), pointsets)
 
 
-def min_area_polygons(pointsets: Tensor) -> Tensor:
+def _min_area_polygons(pointsets: Tensor) -> Tensor:
     finite, points = _points(pointsets.detach())
     hull = torch.view_as_complex(_hulls(points))
     steps = hull.roll(-1, 1) - hull
@@ -148,7 +148,7 @@ def min_area_polygons(pointsets: Tensor) -> Tensor:
     return _like(torch.view_as_real(chosen).flatten(1).where(finite[:, None], math.nan), pointsets)
 
 
-def points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
+def _points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
     """Seen from inside, the outline makes a whole turn."""
     (finite, spots), outlines = _points(points.detach()), _quadrilaterals(polygons.detach())
     results = []

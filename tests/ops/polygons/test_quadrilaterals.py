@@ -47,6 +47,11 @@ def test_matches_shapely(anywhere, rows, mode):
     assert_near(iou(anywhere, first, second, mode, True), expected.diagonal())
 
 
+def test_a_square_inside_a_trapezoid(anywhere):
+    trapezoid = torch.tensor([[-4.0, -1, 12, -1, 5, 5, -1, 5]]).double()
+    assert_near(iou(anywhere, 2 * SQUARE, trapezoid) * 66, torch.tensor([[16]]))
+
+
 def test_a_dart_is_not_its_hull_and_a_bow_tie_is(anywhere):
     dart, triangle, bow_tie = torch.tensor(
         [[0.0, 0, 2, 1, 4, 0, 2, 2], [0, 0, 4, 0, 2, 2, 2, 2], [0, 0, 2, 0, 0, 2, 2, 2]]
