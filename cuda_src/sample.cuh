@@ -5,6 +5,8 @@
 
 constexpr Border BORDERS[AXES] = {AXIS_BORDERS};
 constexpr int SOME_PARAMETERS = PARAMETERS ? PARAMETERS : 1;  // an array cannot be empty
+// A wide filter has many loads in flight, and gets all the registers that a thread can have.
+constexpr int SAMPLE_BLOCKS = TAPS > 2 ? 1 : RESIDENT_BLOCKS;
 
 // For the points, the weights and the origin.
 struct Offsets { long long of[3] = {}; };

@@ -3,7 +3,7 @@
 #include "gradient_sink.cuh"
 #include "sample.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) sample_scatter(
+extern "C" __global__ void __launch_bounds__(THREADS, SAMPLE_BLOCKS) sample_scatter(
     const POINT_T* __restrict__ points, const WEIGHT_T* __restrict__ weights, const ORIGIN_T* __restrict__ origin,
     const long long* batch, const REAL_T* parameters, int parameter_stride, List<REAL_T, TERMS> polynomials,
     List<long long, ROW_TABLE> rows, int rank, List<long long, 9> inner, long long all_rows, long long images,

@@ -72,6 +72,8 @@ class Candidate:
         users = [f for f in (None if self.ours else self.given, self.reference) if f and not built_in_name(f)]
         if users and case.placement in ("huge", "not finite"):
             return None
+        if self.scope and not isinstance(case, UsersCase) and not self.scope._takes(call):
+            return None
         # Beyond 2^24, float32 no longer says where on a repeated map a sample lies.
         if case.placement == "huge" and filter and {filter.border_x, filter.border_y} != {"zeros"}:
             return None

@@ -1,91 +1,200 @@
-"""Both sampling operators, with an interpolation filter that is given as one formula."""
+"""The sampling operators, with an interpolation filter that is given as one formula."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 import rtkernels
+from rtkernels import _api
 from rtkernels.lab._display import require
+from rtkernels.lab._formula import Formula
 from rtkernels.lab._profile import Profile
 from rtkernels.lab._scope import Scope
+from rtkernels.ops.sample import GATHER
+from rtkernels.ops.sample.rules import BORDERS, MAX_TAPS
 from rtkernels.ops.sampling.filters import Filter
-from rtkernels.testing.operators import records
+from rtkernels.testing.calls import Call
+from rtkernels.testing.operators import record_of, records
 
 _MOST_RADIUS = 8
-_BORDERS = ("zeros", "clamp", "wrap")
 
 
-def _expression(weight: Callable[[Any], Any], distance: Any) -> Any:
+class _NoTensors(TorchFunctionMode):
+    """SymPy would take a tensor for the number that it holds now. It also swallows errors, hence the flag."""
+
+    met = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.met |= any(isinstance(argument, Tensor) for argument in args)
+        return function(*args, **(kwargs or {}))
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        if self.met:
+            raise TypeError(
+                "weight uses a tensor, which would be frozen at its present value and get no gradient. "
+                "Make it a further argument, as in `lambda d, s: ...`, and give it to "
+                "sampler.sample(..., parameters=[tensor])"
+            ) from None
+
+
+def _symbols(weight: Callable[..., Any]) -> list[Any]:
+    """The distance, and one for each further argument that has no default."""
     sympy = require("sympy")
     if not callable(weight):
         raise TypeError(f"weight is {weight!r}; expected a function, such as `lambda d: 1 - d`")
     try:
-        # Strict, so that text is refused rather than evaluated.
-        expression = sympy.sympify(weight(distance), strict=True)
-    except (TypeError, sympy.SympifyError) as error:
-        raise TypeError(
-            f"weight must turn a SymPy symbol into an expression ({error}). Use SymPy's functions, "
-            "and Piecewise or Max in place of `if`."
-        ) from error
+        taken = inspect.signature(weight).parameters.values()
+        names = [p.name for p in taken if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    except ValueError:
+        names = []
+    names = [*map(str, weight.variables)] if isinstance(weight, sympy.Lambda) else names
+    return [sympy.Symbol("d", nonnegative=True), *[sympy.Symbol(name, real=True) for name in names[1:]]]
+
+
+def _expression(weight: Callable[..., Any], symbols: Sequence[Any]) -> Any:
+    sympy = require("sympy")
+    with _NoTensors():
+        try:
+            # Strict, so that text is refused rather than evaluated.
+            expression = sympy.sympify(weight(*symbols), strict=True)
+        except (TypeError, sympy.SympifyError) as error:
+            raise TypeError(
+                f"weight must turn a SymPy symbol into an expression ({error}). Use SymPy's functions, "
+                "and Piecewise or Max in place of `if`."
+            ) from error
     if not isinstance(expression, sympy.Expr):
         raise TypeError(f"weight gave {expression!r}; expected a SymPy expression")
-    unknown = expression.free_symbols - {distance} | expression.atoms(sympy.core.function.AppliedUndef)
+    unknown = expression.free_symbols - {*symbols} | expression.atoms(sympy.core.function.AppliedUndef)
     if unknown:
-        raise ValueError(f"weight depends on {sorted(map(str, unknown))}; expected the distance alone")
+        raise ValueError(f"weight depends on {sorted(map(str, unknown))}; expected its arguments alone")
     return expression
 
 
+def _table(value: Any, parameters: Sequence[Any]) -> Any:
+    """[G or 1, count], by the arrays' own library, so that a tensor keeps its gradient."""
+    if not isinstance(parameters, (list, tuple)):
+        raise TypeError(f"parameters is a {type(parameters).__name__}; expected a list, such as [width]")
+    library: Any = torch if isinstance(value, Tensor) else np  # NumPy's functions hand CuPy's arrays to CuPy
+    columns, groups = [], tuple(value.shape[-2:-1])
+    for i, given in enumerate(parameters):
+        if isinstance(given, numbers.Real):
+            dtype = library.promote_types(value.dtype, library.float32)
+            given = (
+                value.new_full((), given, dtype=dtype)
+                if library is torch
+                else np.full_like(value, given, dtype, shape=())
+            )
+        if isinstance(given, Tensor) != (library is torch) or not hasattr(given, "shape"):
+            raise TypeError(
+                f"parameters[{i}] is a {type(given).__name__}; expected a number, or an array like value"
+            )
+        if tuple(given.shape) not in ((), (1,), groups):
+            raise ValueError(
+                f"parameters[{i}] has shape {list(given.shape)}; expected a scalar, or [G] = {list(groups)}"
+            )
+        if library is torch and given.device != value.device:
+            raise ValueError(
+                f"parameters[{i}] is on {given.device}; expected it on {value.device}, with value"
+            )
+        columns.append(given.reshape(-1))
+    broadcast = torch.broadcast_tensors if library is torch else np.broadcast_arrays
+    return library.stack(broadcast(*columns), -1) if columns else None
+
+
 class Sampler(Scope):
-    """Deformable attention and rotated RoIAlign with your own separable filter, gradients included.
+    """`sample`, deformable attention and rotated RoIAlign with your own separable filter, gradients included.
 
     Call its methods as you would the operators, or put a model in `with sampler:`.
 
     Args:
         weight: maps a SymPy symbol, a pixel's distance from the sample along one axis (≥ 0, in pixels),
-            to an expression. Weights are not normalised.
+            to an expression. Further arguments are parameters, whose values `sample` takes.
         radius: the weight is zero from here on.
-        border: what lies outside the map: "zeros", "clamp" or "wrap"; or a pair of them, for x and y.
+        border: what lies outside the map: "zeros", "clamp", "wrap" or "reflect"; or one per axis, x first.
         name: what tables call it.
+        normalize: divide a sample's weights by their sum, in which pixels outside the map count too.
     """
 
     _kind = "Sampler"
 
     def __init__(
         self,
-        weight: Callable[[Any], Any],
+        weight: Callable[..., Any],
         radius: float,
-        border: str | tuple[str, str] = "zeros",
+        border: str | tuple[str, ...] = "zeros",
         *,
         name: str | None = None,
+        normalize: bool = False,
     ) -> None:
         if not isinstance(radius, numbers.Real) or not 0 < float(radius) <= _MOST_RADIUS:
             raise ValueError(
                 f"radius is {radius!r}; expected a number above 0, and the limit is {_MOST_RADIUS}"
             )
-        borders = tuple(border) if isinstance(border, (list, tuple)) else (border, border)
-        if len(borders) != 2 or not all(side in _BORDERS for side in borders):
+        borders = tuple(border) if isinstance(border, (list, tuple)) else (border,) * 3
+        if len(borders) not in (2, 3) or not all(side in BORDERS for side in borders):
             raise ValueError(
-                f"border is {border!r}; expected one of {_BORDERS}, or a pair of them for x and y"
+                f"border is {border!r}; expected one of {BORDERS}, or two or three of them, x first"
             )
-        self._distance: Any = require("sympy").Symbol("d", nonnegative=True)
-        self._expression: Any = _expression(weight, self._distance)
+        if len({*borders}) == 1:
+            borders = borders[:1] * 3
+        sympy, symbols = require("sympy"), _symbols(weight)
+        expression = _expression(weight, symbols)
         self._radius: float = float(radius)
-        self._borders: tuple[Any, ...] = borders
-        profile = Profile(self._expression, self._distance, self._radius)
-        self._profile: Profile = profile
+        self._profile: Any = (
+            Formula(expression, symbols, self._radius)
+            if symbols[1:]
+            else Profile(expression, symbols[0], self._radius)
+        )
         filter = Filter(
-            len(profile.steps), borders[0], borders[1], profile.cuda(), profile.traced, self._read
+            len(self._profile.steps),
+            *borders[:2],
+            cuda_profile=self._profile.cuda(),
+            profile=self._profile.traced,
+            reference=self._weights,
+            normalized=bool(normalize),
+            border_z="".join(borders[2:]),
+            parameters=len(symbols) - 1,
         )
         own_name = getattr(weight, "__name__", "<lambda>").replace("<lambda>", "sampler")
         filtered = [record for record in records().values() if record.kernels.takes_filter]
-        formula = require("sympy").Lambda(self._distance, self._expression)
-        arguments = {"weight": formula, "radius": self._radius, "border": borders}
-        super().__init__(name or own_name, filtered, {}, filter, arguments=arguments)
+        self._arguments: dict[str, Any] = {
+            "weight": sympy.Lambda(tuple(symbols), expression),
+            "radius": self._radius,
+        }
+        self._arguments |= {"border": borders, "normalize": filter.normalized}
+        super().__init__(name or own_name, filtered, {}, filter, arguments=self._arguments)
+        if filter.parameters:
+            self._records = [record_of("sample")]
+
+    def sample(
+        self,
+        value: Any,
+        points: Any,
+        weights: Any = None,
+        *,
+        origin: Any = None,
+        batch: Any = None,
+        parameters: Sequence[Any] = (),
+    ) -> Any:
+        """`rtkernels.sample` with this filter and border.
+
+        Args:
+            parameters: one for each further argument of the weight: a number, or an array that is a scalar
+                or has one entry for each group. A tensor gets a gradient. New values compile nothing.
+        """
+        arrays = value, points, weights, origin, batch, _table(value, parameters)
+        with self._block():
+            return _api._binding(value).call(GATHER, *arrays, "linear", "zeros", ())
 
     def ms_deform_attn(
         self,
@@ -123,35 +232,36 @@ class Sampler(Scope):
         with self._block():
             return rtkernels.roi_align_rotated(input, rois, *settings, box_grad=box_grad)
 
-    def _taps(self, position: Tensor, size: int, border: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Each pixel along one axis: its index, whether it counts, and its weight."""
-        finite = position.isfinite() & (size > 0)
-        position = torch.where(finite, position, 0)
-        below = position.detach().floor()
-        fraction = position - below
-        for step in self._profile.steps:
-            index = below.remainder(max(size, 1)) if border == "wrap" else below.clamp(-99, size + 99)
-            index = (index.long() + step) % max(size, 1) if border == "wrap" else index.long() + step
-            inside = finite & (index >= 0) & (index < size) if border == "zeros" else finite
-            distance = step - fraction if step > 0 else fraction - step
-            yield index.clamp(0, size - 1), inside, self._profile.in_torch(step, distance)
+    def _weights(self, fraction: Tensor, *parameters: Tensor) -> list[Tensor]:
+        """Along one axis, in plain PyTorch, for `backend("reference")`."""
+        weights = [
+            self._profile.in_torch(step, step - fraction if step > 0 else fraction - step, *parameters)
+            for step in self._profile.steps
+        ]
+        if not self._filter.normalized:
+            return weights
+        total = sum(weights[1:], weights[0])
+        return [weight / torch.where(total == 0, torch.inf, total) for weight in weights]
 
-    def _read(self, maps: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        """The filter in plain PyTorch, for `backend("reference")`."""
-        from rtkernels.torch.reference.pixels import read_pixels
+    def _takes(self, call: Call) -> bool:
+        flat = call.function != "sample" or call.args[1].shape[-1] < 3
+        return flat or (bool(self._filter.border_z) and self._filter.taps**3 <= MAX_TAPS)
 
-        columns = list(self._taps(x, maps.shape[2], self._borders[0]))
-        terms = (
-            read_pixels(maps, row, column, down & across) * (row_weight * weight)[..., None]
-            for row, down, row_weight in self._taps(y, maps.shape[1], self._borders[1])
-            for column, across, weight in columns
-        )
-        return sum(terms, next(terms))
+    def _bound(self, function: str) -> Callable[..., Any]:
+        """For `check`, `bench` and `resources`, whose own inputs have no parameters: each is then 1."""
+        if function != "sample" or not self._filter.parameters:
+            return super()._bound(function)
+
+        def bound(*args: Any, method: str = "", border: Any = "", **kwargs: Any) -> Any:
+            return self.sample(*args, **{"parameters": [1.0] * self._filter.parameters} | kwargs)
+
+        return bound
 
     def __reduce__(self) -> tuple[Any, ...]:
-        weight = require("sympy").Lambda(self._distance, self._expression)
-        return Sampler, (weight, self._radius, self._borders), {"name": self.name}
+        return functools.partial(Sampler, **self._arguments), (), {"name": self.name}
 
     def __repr__(self) -> str:
-        border = " and ".join(dict.fromkeys(self._borders))
-        return f"<Sampler {self.name}: {self._expression} for d < {self._radius:g}, border {border}>"
+        formula, borders = self._arguments["weight"].expr, self._arguments["border"]
+        border = ", ".join(borders) if len({*borders}) > 1 else borders[0]
+        normalized = ", normalised" * self._filter.normalized
+        return f"<Sampler {self.name}: {formula} for d < {self._radius:g}{normalized}, border {border}>"

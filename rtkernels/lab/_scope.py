@@ -15,6 +15,7 @@ from rtkernels.lab._inputs import launched_kernels, workloads_for
 from rtkernels.lab._resources import Resources
 from rtkernels.runtime import emulator, route
 from rtkernels.runtime.launch import Kernel
+from rtkernels.testing.calls import Call
 from rtkernels.testing.record import Record
 
 _Self = TypeVar("_Self", bound="Scope")
@@ -90,6 +91,10 @@ class Scope:
 
         return bound
 
+    def _takes(self, call: Call) -> bool:
+        """Whether a standard case is one that it can run."""
+        return True
+
     def _kernels(self, inputs: Any = None) -> list[Kernel]:
         """The CUDA kernels, forward and backward, that these inputs need."""
         if inputs is None:
@@ -98,7 +103,11 @@ class Scope:
             workloads = workloads_for(inputs, self._records, next(iter(self._records[0].functions)))
             calls = [call.on("cpu") for workload in workloads.values() for call in workload]
         with route.choose("emulator", self._key):
-            return [kernel for call in calls for kernel in launched_kernels(call, None, True)]
+            return [
+                kernel
+                for call in calls
+                for kernel in launched_kernels(call, self._bound(call.function), True)
+            ]
 
     def resources(self, architecture: int | str | None = None, inputs: Any = None) -> Resources:
         """Each kernel's registers, shared memory, spills and PTX. Needs NVRTC, but no GPU.
@@ -114,7 +123,11 @@ class Scope:
             workloads = workloads_for(inputs, self._records, next(iter(self._records[0].functions)))
             with route.choose("emulator", self._key), emulator.settings(architecture=found.architecture):
                 for label, calls in workloads.items():
-                    found._add(count(label, calls, lambda call: call.on("cpu").runner(True)))
+                    found._add(
+                        count(
+                            label, calls, lambda call: call.on("cpu").runner(True, self._bound(call.function))
+                        )
+                    )
         return found
 
 

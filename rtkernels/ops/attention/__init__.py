@@ -54,6 +54,7 @@ def _plain_call(
     """`starts` other than the running sum are refused: by ValueError, or on a GPU by NaN."""
     points = points or (locations.shape[4],) * locations.shape[3]
     filter = (method == "bilinear" and host.variant.filter) or rules.METHODS[method]
+    filter.expect_parameters(0)
     dtypes = value.dtype, locations.dtype, weights.dtype, (reference or locations).dtype
     reference_size = reference.shape[3] if reference else 0
     form = Form(value.shape[3], points, filter, *dtypes, reference_size, compute_dtype(*dtypes))

@@ -23,6 +23,7 @@ _POOLING = (  # the fields of `Pooling`
 def _run_pass(host: Host, name: str, values: Array, rois: Array, *arguments: Any) -> Any:
     real = compute_dtype(values.dtype, rois.dtype)
     form = Form(values.shape[1], values.dtype, rois.dtype, real, host.variant.filter or ROI_BILINEAR)
+    form.filter.expect_parameters(0)
     return kernel_pass(host, __name__, name, "roi_align_")(host, form, *arguments)
 
 

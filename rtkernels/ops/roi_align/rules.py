@@ -132,8 +132,8 @@ def bad_roi(row: int, values: Sequence[float], images: int) -> ValueError:
         return ValueError(f"rois[{row}] has batch index {values[0]:g}; expected 0 <= index < {images}")
     if all(map(math.isfinite, values)):
         return ValueError(
-            f"rois[{row}] is {list(values)}, too large: it must stay finite once scaled, and with a clamp "
-            f"or wrap border the limit is {MAX_UNBOUNDED_SAMPLES} samples a side"
+            f"rois[{row}] is {list(values)}, too large: it must stay finite once scaled, and with a clamp, "
+            f"wrap or reflect border the limit is {MAX_UNBOUNDED_SAMPLES} samples a side"
         )
     return ValueError(f"rois[{row}] is {list(values)}; expected finite numbers")
 

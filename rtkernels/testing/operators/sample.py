@@ -47,8 +47,9 @@ class Sample(Case):
         points = ((points * 32).floor() + 0.5) / 32  # exact in every sum, and never on a kink
         if self.placement == "whole":
             points = (points * 2).round() / 2
-        if self.placement == "not finite":
-            spoilt = torch.tensor([math.nan, math.inf, -math.inf, 2.0**100, -(2.0**100)])
+        if self.placement in ("not finite", "huge"):
+            far = 2.0**100 if self.placement == "huge" else math.inf
+            spoilt = torch.tensor([far, -far, math.nan, far])
             points.view(-1)[::3][: len(spoilt)] = spoilt[: len(points.view(-1)[::3])]
         kwargs: dict[str, Any] = {}
         if self.origin:
@@ -70,6 +71,7 @@ def _around(base: Sample) -> list[Sample]:
         replace(base, topic="borders", rows=20, placement="borders"),
         replace(base, topic="borders", rows=20, placement="whole"),
         replace(base, topic="borders", placement="not finite"),
+        replace(base, topic="borders", placement="huge"),
         replace(base, topic="empty inputs", rows=0),
         replace(
             base, topic="odd sizes", rows=101, more_rows=(2,), space=(1, *base.space[1:]), placement="borders"
@@ -225,6 +227,7 @@ RECORD: Record = Record(
         passes={f"sample_{name}": name for name in ("gather", "scatter", "project")},
         files="sample_*.cu",
         launch_prefixes=("sample_",),
+        takes_filter=True,
         typical=[Sample()],
         contention=[Sample(topic="contention", rows=3000, space=(2, 2))],
     ),

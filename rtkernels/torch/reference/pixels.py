@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -21,6 +24,25 @@ def read_pixels(maps: Tensor, row: Tensor, column: Tensor, inside: Tensor) -> Te
     return pixels[torch.arange(count, device=maps.device).view(count, *[1] * (index.dim() - 1)), index]
 
 
+def axis_taps(
+    position: Tensor, size: int, border: str, weigh: Any
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each pixel along one axis: its index, whether it counts, and its weight from `weigh(fraction)`."""
+    finite, size = position.isfinite() & (size > 0), max(size, 1)
+    position = torch.where(finite, position, 0)
+    below = position.detach().floor()
+    weights, period = weigh(position - below), 2 * size
+    below = below.remainder(period) if border in ("wrap", "reflect") else below.clamp(-99, size + 99)
+    for step, weight in enumerate(weights, -((len(weights) - 1) // 2)):
+        index = below.long() + step
+        inside = finite & (index >= 0) & (index < size) if border == "zeros" else finite
+        if border == "wrap":
+            index = index % size
+        elif border == "reflect":
+            index = torch.minimum(index % period, period - 1 - index % period)
+        yield index.clamp(0, size - 1), inside, weight
+
+
 def _bilinear(maps: Tensor, x: Tensor, y: Tensor, counts: Tensor, clamped: bool = False) -> Tensor:
     _, height, width, _ = maps.shape
     x, y = torch.where(counts, x, 0), torch.where(counts, y, 0)
@@ -36,5 +58,13 @@ def _bilinear(maps: Tensor, x: Tensor, y: Tensor, counts: Tensor, clamped: bool 
 
 def interpolate(maps: Tensor, x: Tensor, y: Tensor, counts: Tensor, clamped: bool = False) -> Tensor:
     """A `lab.Sampler` brings its own filter and border."""
-    filter = current_filter()
-    return filter.reference(maps, x, y) if filter else _bilinear(maps, x, y, counts, clamped)
+    if not (filter := current_filter()):
+        return _bilinear(maps, x, y, counts, clamped)
+    filter.expect_parameters(0)
+    columns = [*axis_taps(x, maps.shape[2], filter.border_x, filter.reference)]
+    terms = (
+        read_pixels(maps, row, column, down & across) * (row_weight * weight)[..., None]
+        for row, down, row_weight in axis_taps(y, maps.shape[1], filter.border_y, filter.reference)
+        for column, across, weight in columns
+    )
+    return sum(terms, next(terms))

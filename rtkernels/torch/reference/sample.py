@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import product
 from math import prod
 from typing import Any
@@ -10,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rtkernels.ops.sample.rules import Where, bad_image
-from rtkernels.torch.reference.pixels import widest_real
+from rtkernels.ops.sample.rules import Where, bad_image, filter_for
+from rtkernels.runtime.route import current_filter
+from rtkernels.torch.reference.pixels import axis_taps, widest_real
 
 
 def _keys(fraction: Tensor) -> list[Tensor]:
@@ -22,25 +22,6 @@ def _keys(fraction: Tensor) -> list[Tensor]:
 
 
 _WEIGHTS = {"linear": lambda t: [1 - t, t], "nearest": lambda t: [1 + 0 * t], "cubic": _keys}
-
-
-def axis_taps(
-    position: Tensor, size: int, border: str, weigh: Any
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each pixel along one axis: its index, whether it counts, and its weight from `weigh(fraction)`."""
-    finite, size = position.isfinite() & (size > 0), max(size, 1)
-    position = torch.where(finite, position, 0)
-    below = position.detach().floor()
-    weights, period = weigh(position - below), 2 * size
-    below = below.remainder(period) if border in ("wrap", "reflect") else below.clamp(-99, size + 99)
-    for step, weight in enumerate(weights, -((len(weights) - 1) // 2)):
-        index = below.long() + step
-        inside = finite & (index >= 0) & (index < size) if border == "zeros" else finite
-        if border == "wrap":
-            index = index % size
-        elif border == "reflect":
-            index = torch.minimum(index % period, period - 1 - index % period)
-        yield index.clamp(0, size - 1), inside, weight
 
 
 def _images(batch: Tensor | None, value: Tensor) -> Tensor:
@@ -58,7 +39,12 @@ def sample(value: Tensor, *arguments: Any) -> Tensor:
     points = where.points.to(real) if where.origin is None else where.points.to(real) + where.origin.to(real)
     if where.method == "nearest":  # the second term is zero, and gives the points their zero gradient
         points = (points.detach() + 0.5).floor() + 0 * points
-    sides, borders, weigh = value.shape[1:-2][::-1], where.borders, _WEIGHTS[where.method]
+    sides, (filter, borders) = value.shape[1:-2][::-1], filter_for(where, current_filter())
+    parameters = () if where.parameters is None else where.parameters.to(real)[..., None].unbind(-2)
+
+    def weigh(fraction: Tensor) -> Any:
+        return (filter.reference or _WEIGHTS[where.method])(fraction, *parameters)
+
     axes = [[*axis_taps(x, *both, weigh)] for x, *both in zip(points.unbind(-1), sides, borders, strict=True)]
 
     # Outside reads an appended zero: multiplying by a mask would let a NaN through.
