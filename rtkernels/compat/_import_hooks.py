@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -31,13 +32,19 @@ def is_stand_in(module: object) -> bool:
 
 
 class HookedLoader:
-    """Another loader, with one step before it opens the module and one after the module has run."""
+    """Another loader, with a step before it opens the module, a block around its run, and a step after."""
 
     def __init__(
-        self, loader: Loader, *, before: Callable[[], None] | None = None, after: Step | None = None
+        self,
+        loader: Loader,
+        *,
+        before: Callable[[], None] | None = None,
+        around: Callable[[ModuleType], AbstractContextManager[Any]] = nullcontext,
+        after: Step | None = None,
     ) -> None:
         self._loader = loader
         self._before = before
+        self._around = around
         self._after = after
 
     def __getattr__(self, name: str) -> Any:
@@ -53,7 +60,8 @@ class HookedLoader:
         module.__loader__ = self._loader
         if module.__spec__:
             module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        with self._around(module):
+            self._loader.exec_module(module)
         if self._after:
             self._after(module)
 

@@ -19,6 +19,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from rtkernels.compat import _deformable
 from rtkernels.compat._dota import find_polyiou
 from rtkernels.compat._import_hooks import HookedLoader, Step, find_elsewhere, is_stand_in, stand_in_spec
 
@@ -28,6 +29,7 @@ def _lazy(file: str, function: str) -> Step:
 
 
 _EXTENSIONS = {
+    **_deformable.EXTENSIONS,
     "mmcv._ext": _lazy("_mmcv", "fill_extension"),
     "MultiScaleDeformableAttention": _lazy("_research", "fill_extension"),
     "groundingdino._C": _lazy("_research", "fill_extension"),
@@ -98,7 +100,7 @@ class _Finder:
             return self._hooked(name, path, before=_lend_sequence, after=_take_back_sequence)
         if step := self.step_after(name):
             return self._hooked(name, path, after=step)
-        return None
+        return _deformable.find_spec(name, lambda: self._find_real(name, path), self.force)
 
     def step_after(self, name: str) -> Step | None:
         """What to do to this module once it has loaded. Every step can be repeated."""
@@ -157,9 +159,9 @@ def _displace(name: str) -> None:
 def install(*, force: bool = False, transformers: bool = False) -> None:
     """Supply the compiled extensions that detection code expects, in this process and its workers.
 
-    These are `mmcv._ext`, `MultiScaleDeformableAttention`, `groundingdino._C` and detectron2's rotated
-    operators. Call it before importing the code that needs them. A second call is harmless, and an option
-    stays on once given.
+    These are `mmcv._ext`, `MultiScaleDeformableAttention`, `groundingdino._C`, detectron2's rotated and
+    deformable operators, DCNv2 to DCNv4 and Sparse4D's. Call it before importing the code that needs them.
+    A second call is harmless, and an option stays on once given.
 
     Args:
         force: Stand in for a real extension too. By default one that exists is left alone.

@@ -168,6 +168,15 @@ def test_no_queries_or_boxes(function, inputs):
     assert_all_close(jax.jit(in_jax(function))(*inputs), in_torch(function, inputs))
 
 
+@pytest.mark.parametrize("modulated", [False, True])
+def test_deform_conv2d(modulated):
+    def convolve(package, input, offset, weight, bias=None, mask=None):
+        return package.deform_conv2d(input, offset, weight, bias, 1, 1, 1, mask)
+
+    shapes = [(2, 8, 5, 7), (2, 18, 5, 7), (6, 8, 3, 3), (6,), (2, 9, 5, 7)][: 3 + 2 * modulated]
+    test_jit_and_grad(convolve, lambda: [random(*shape, seed=i) for i, shape in enumerate(shapes)])
+
+
 def test_pairwise_iou_is_a_constant():
     first, second = box_inputs()
     expected = rtkernels.box_iou_rotated(first, second[:3])

@@ -204,7 +204,7 @@ def convolve(form: Form, dtype: str) -> Body:
             for filter in loop(0, form.filters, panel):
                 left = Matrix(columns.at(0, filter // form.group_filters * depth), form.channels)
                 right = Matrix(Pointer(a.weights, real) + (tap * form.filters + filter) * depth, panel)
-                multiply(Matrix(sums + filter, form.filters), left, right, TILE, depth, panel)
+                multiply(Matrix(sums + filter, form.filters), left, right, sampler.count(first), depth, panel)
         start = Pointer(a.result, dtype) + image * a.positions * form.filters + first * a.pixel_stride
         out = Matrix(start, a.pixel_stride, a.channel_stride)
         _write_pixels(out, sums, sampler.count(first), form.filters, real)
@@ -244,7 +244,7 @@ def sample_gradients(form: Form, dtype: str) -> Body:
             for tap in loop(0, a.taps):
                 for within, filter, weights in _spans(form, a, band, tap):
                     incoming = Matrix(_incoming(form, a, image, first) + filter, form.filters)
-                    sizes = TILE, form.group_filters, span_of(form)
+                    sizes = sampler.count(first), form.group_filters, span_of(form)
                     multiply(Matrix(columns + within, width), incoming, weights, *sizes, accumulate=False)
                 group = band * width // form.offset_channels
                 for sample, footprint, mask in sampler.footprints(image, group, tap, first):

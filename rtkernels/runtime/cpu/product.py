@@ -20,23 +20,24 @@ class Matrix(NamedTuple):
         return self.first + row * self.row_stride + column * self.column_stride
 
 
-def _blocks(size: int, block: int) -> Iterator[tuple[Any, int]]:
+def _blocks(size: Any, block: int) -> Iterator[tuple[Any, int]]:
     """The start and length of each: a run-time loop over the whole ones, then the rest."""
-    whole = size // block * block
-    if whole:
+    whole = size // block * block if isinstance(size, int) else size
+    if not isinstance(whole, int) or whole:
         for first in loop(0, whole, block):
             yield first, block
-    if size > whole:
+    if isinstance(size, int) and size > whole:
         yield whole, size - whole
 
 
 def multiply(
-    out: Matrix, left: Matrix, right: Matrix, height: int, depth: Any, width: int, accumulate: bool = True
+    out: Matrix, left: Matrix, right: Matrix, height: Any, depth: Any, width: int, accumulate: bool = True
 ) -> None:
     """out[height, width] += left[height, depth] @ right[depth, width]. Only `left` may have a column stride.
 
     Sums for two vectors' worth of columns stay in registers, for as many rows as there is room. Each is taken
     in order of depth, so a result's bits do not depend on how a larger product was cut into rows and columns.
+    A `height` known only at run time is rounded up, at most to a multiple of 12.
     """
     real = out.first.dtype
     lanes = rows.vector_lanes(real)

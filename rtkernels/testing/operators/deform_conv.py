@@ -117,7 +117,7 @@ def realistic(channels: int, height: int, width: int) -> Call:
         normal(channels, channels, 3, 3) / (9 * channels) ** 0.5,
     )
     offset, mask = 2 * normal(2, 18, height, width), normal(2, 9, height, width).sigmoid()
-    return RECORD.call("deform_conv2d", input, offset, weight, normal(channels), 1, 1, 1, mask)
+    return RECORD.call("deform_conv2d", input, offset, weight, normal(channels), *[(1, 1)] * 3, mask)
 
 
 _WORKLOADS: dict[str, Callable[[], Call]] = {
@@ -139,6 +139,9 @@ def _contest(_: str, call: Call, training: bool) -> Contest:
         peers["torchvision"] = (alike.map(Tensor.half) if halves else alike).runner(
             training, torchvision.deform_conv2d
         )
+    if call.args[0].is_cuda and (deformops := rows.optional("deformops.integrations.torchvision")):
+        triton = rows.optional("deformops.registry").Backend.TRITON
+        peers["deformops"] = alike.runner(training, partial(deformops.deform_conv2d, backend=triton))
     peers["conv2d"] = replace(alike, differentiable=(0, 2, 3)).runner(training, _plain)
     unlike = tuple(peers) if halves else ("conv2d",)
     return Contest({"rtkernels": call.runner(training)} | peers, rows.tolerance(training), unlike)

@@ -8,7 +8,7 @@ import sys
 import onnxruntime
 import pytest
 import torch
-from recording_cases import CASES, boxes, scored
+from recording_cases import CASES, DEFORMABLE, UNPACKAGED, boxes, scored
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rtkernels
@@ -20,7 +20,8 @@ pytestmark = pytest.mark.filterwarnings(
 
 
 def discover():
-    modules = [importlib.import_module(name) for name in _install._EXTENSIONS]
+    modules = [importlib.import_module(name) for name in _install._EXTENSIONS if name not in UNPACKAGED]
+    modules += UNPACKAGED.values()
     modules += [module for name, module in list(sys.modules.items()) if name.startswith("mmcv.ops.")]
     members = [x for module in modules for x in list(vars(module).values())]
     members += [x for kind in members if isinstance(kind, type) for x in vars(kind).values()]
@@ -104,6 +105,7 @@ def test_every_case_has_its_stand_in():
 @pytest.mark.parametrize("recorder", RECORDERS)
 def test_a_recording_is_right_on_other_inputs(recorder):
     names = [name for name in CASES if "export" in recorder or "backward" not in name]
+    names = [name for name in names if "onnx" not in recorder or name not in DEFORMABLE]
     model, example, other = all_cases(names)
     assert_same(RECORDERS[recorder](model, example, other)(*other), model(*other))
 

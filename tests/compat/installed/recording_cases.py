@@ -5,8 +5,11 @@ A case is `(function, make_inputs)`. `make_inputs(n)` gives other values and siz
 
 import importlib
 
+import DCNv3
 import torch
 from mmcv import _ext, ops
+
+from rtkernels.compat import _deformable
 
 
 def boxes(count):
@@ -86,9 +89,70 @@ def confident_nms(dets, scores):
     return ops.nms_rotated(dets[scores > 0.3], scores[scores > 0.3], 0.2)
 
 
+def fields(n, channels, more=0):
+    return torch.randn(2, channels, n + 3 + more, n + 6 + more)
+
+
+def pixels(*channels):
+    return lambda n: tuple(torch.randn(2, n, n + 1, count) for count in channels)
+
+
+def flash_inputs(n):
+    return *attention_inputs(n)[:3], torch.rand(1, n, 2, 18)
+
+
+def aggregation_inputs(n):
+    value, shapes, starts = attention_inputs(n)[:3]
+    return (
+        value.flatten(2),
+        shapes[None],
+        starts[None],
+        torch.rand(1, n, 3, 1, 2),
+        torch.rand(1, n, 3, 1, 2, 2),
+    )
+
+
+# Their projects are not installed, so they cannot be imported.
+UNPACKAGED = {
+    name: _deformable._made(name, _deformable._step(*source))
+    for name, source in {
+        "DCNv4.ext": ("internimage", "fill_v4"),
+        "_ext": ("dcnv2", "fill_extension"),
+        "deformable_aggregation_ext": ("sparse4d", "fill_extension"),
+    }.items()
+}
+WINDOW, WEIGHT, BIAS = (3, 3, 1, 1, 1, 1, 1, 1), torch.randn(6, 4, 3, 3) / 6, torch.randn(6)
+DEFORMABLE = {
+    "deform_conv2d": (lambda *x: ops.deform_conv2d(*x, WEIGHT, 1, 1), lambda n: (maps(n), fields(n, 18))),
+    "modulated_deform_conv2d": (
+        lambda *x: ops.modulated_deform_conv2d(*x, WEIGHT, BIAS, 1, 1),
+        lambda n: (maps(n), fields(n, 18, 2), fields(n, 9, 2)),
+    ),
+    "_ext.dcn_v2_forward": (
+        lambda x, *rest: UNPACKAGED["_ext"].dcn_v2_forward(x, WEIGHT, BIAS, *rest, *WINDOW, 1),
+        lambda n: (maps(n), fields(n, 18), fields(n, 9)),
+    ),
+    "DCNv3.dcnv3_forward": (
+        lambda *x: DCNv3.dcnv3_forward(*x, *WINDOW, 2, 4, 1.5, 256, 1),
+        pixels(8, 32, 16),
+    ),
+    "DCNv4.ext.dcnv4_forward": (
+        lambda *x: UNPACKAGED["DCNv4.ext"].dcnv4_forward(*x, *WINDOW, 2, 4, 1.0, 256, 0, 8, 64, False),
+        pixels(8, 56),
+    ),
+    "DCNv4.ext.flash_deform_attn_forward": (
+        lambda *x: UNPACKAGED["DCNv4.ext"].flash_deform_attn_forward(*x, 64, 3, 8, 64),
+        flash_inputs,
+    ),
+    "deformable_aggregation_ext.deformable_aggregation_forward": (
+        UNPACKAGED["deformable_aggregation_ext"].deformable_aggregation_forward,
+        aggregation_inputs,
+    ),
+}
 detectron2 = torch.ops.detectron2
 RESEARCH = ("MultiScaleDeformableAttention", "groundingdino._C")
 CASES = {
+    **DEFORMABLE,
     "mmcv._ext.box_iou_rotated": (lambda a, b: ops.box_iou_rotated(a, b, clockwise=False), two_sets),
     "mmcv._ext.nms_rotated": (
         lambda dets, scores: _ext.nms_rotated(dets, scores, scores, dets, scores, 0.2, False),

@@ -1,0 +1,163 @@
+"""InternImage's `DCNv3`, and `DCNv4.ext`: convolutions with no weights on `sample`, and attention.
+
+The arguments that tune the original's launches have no effect.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rtkernels.arrays.recording import is_recording
+from rtkernels.compat._boundary import recordable
+from rtkernels.compat._deformable.composing import gradients, offer, packed_levels, widened
+from rtkernels.ops import attention, sample
+from rtkernels.ops.deform_conv.rules import output_sides
+from rtkernels.torch import binding
+
+
+class _Window(NamedTuple):
+    kernel_h: int
+    kernel_w: int
+    stride_h: int
+    stride_w: int
+    pad_h: int
+    pad_w: int
+    dilation_h: int
+    dilation_w: int
+    group: int
+    group_channels: int
+    offset_scale: float
+    remove_center: int = 0
+
+    @property
+    def taps(self) -> int:
+        return self.kernel_h * self.kernel_w - bool(self.remove_center)
+
+    def _origins(self, offset: Tensor) -> Tensor:
+        """[Ho, Wo, 1, taps, 2]: where the taps lie before their offsets. They run down the columns."""
+        real = torch.promote_types(offset.dtype, torch.float32)
+        count = partial(torch.arange, device=offset.device)
+        taps = count(self.taps)
+        if self.remove_center:
+            taps = taps + (taps >= self.kernel_w // 2 * self.kernel_h + self.kernel_h // 2).long()
+        places = []
+        for axis, steps in enumerate((taps % self.kernel_h, taps // self.kernel_h)):
+            kernel, stride, pad, dilation = (int(size) for size in self[axis:8:2])
+            centre = dilation * (kernel - 1) // 2
+            within = (steps * dilation - centre).to(real) * self.offset_scale
+            places.append((count(offset.shape[1 + axis]) * stride + (centre - pad))[:, None] + within)
+        y, x = places
+        rows, columns = torch.stack([torch.zeros_like(y), y], -1), torch.stack([x, torch.zeros_like(x)], -1)
+        return rows[:, None, None] + columns[:, None]
+
+    def _expect(self, name: str, tensor: Tensor, input: Tensor, channels: int, padded: bool = False) -> None:
+        if is_recording():
+            return
+        if input.dim() != 4 or input.shape[3] != self.group * self.group_channels:
+            expected = f"[B, H, W, {self.group} * {self.group_channels}]"
+            raise ValueError(f"input has shape {list(input.shape)}; expected {expected}")
+        sides = input.shape[0], *output_sides(input.shape[1:3], self[:2], self[2:4], self[4:6], self[6:8])
+        if (
+            tensor.shape[:-1] != sides
+            or tensor.shape[3] < channels
+            or (tensor.shape[3] > channels and not padded)
+        ):
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {[*sides, channels]}")
+
+    def _sampling(self, input: Tensor, offset: Tensor, weights: Tensor) -> tuple[Any, ...]:
+        points = offset if self.offset_scale == 1 else widened(offset) * self.offset_scale
+        value = input.unflatten(3, (self.group, self.group_channels))
+        return value, points, weights, self._origins(offset), None, None, "linear", "zeros", ()
+
+    def v3(self, input: Tensor, offset: Tensor, mask: Tensor) -> tuple[Any, ...]:
+        self._expect("offset", offset, input, self.group * self.taps * 2)
+        self._expect("mask", mask, input, self.group * self.taps)
+        offset, mask = (
+            offset.unflatten(3, (self.group, self.taps, 2)),
+            mask.unflatten(3, (self.group, self.taps)),
+        )
+        return self._sampling(input, offset, mask)
+
+    def v4(self, softmax: bool, input: Tensor, offset_mask: Tensor) -> tuple[Any, ...]:
+        self._expect("offset_mask", offset_mask, input, used := self.group * self.taps * 3, padded=True)
+        fields = offset_mask[..., :used].unflatten(3, (self.group, 3 * self.taps))
+        offset, mask = fields.split([2 * self.taps, self.taps], -1)
+        weights = widened(mask).softmax(-1) if softmax else mask
+        return self._sampling(input, offset.unflatten(4, (self.taps, 2)), weights)
+
+    def by_group(self, grad_output: Tensor) -> Tensor:
+        return grad_output.unflatten(3, (self.group, self.group_channels))
+
+
+_SETTINGS = len(_Window._fields) - 1  # every function starts with these
+
+
+@recordable
+def dcnv3_forward(input: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> Tensor:
+    _im2col_step, *remove_center = rest[_SETTINGS:]
+    window = _Window(*rest[:_SETTINGS], *remove_center)
+    return binding.call(sample.GATHER, *window.v3(input, offset, mask)).flatten(3)
+
+
+def dcnv3_backward(input: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> Sequence[Tensor]:
+    grad_output, _im2col_step, *remove_center = rest[_SETTINGS:]
+    window = _Window(*rest[:_SETTINGS], *remove_center)
+    return gradients(sample.GATHER, window.v3, window.by_group(grad_output), input, offset, mask)
+
+
+@recordable
+def dcnv4_forward(input: Tensor, offset_mask: Tensor, *rest: Any) -> Tensor:
+    _im2col_step, remove_center, _d_stride, _block_thread, softmax = rest[_SETTINGS:]
+    window = _Window._make((*rest[:_SETTINGS], remove_center))
+    return binding.call(sample.GATHER, *window.v4(softmax, input, offset_mask)).flatten(3)
+
+
+def dcnv4_backward(input: Tensor, offset_mask: Tensor, *rest: Any) -> Sequence[Tensor]:
+    _im2col_step, grad_output, remove_center, _d_stride, _block_thread, softmax = rest[_SETTINGS:]
+    window = _Window._make((*rest[:_SETTINGS], remove_center))
+    return gradients(
+        sample.GATHER, partial(window.v4, softmax), window.by_group(grad_output), input, offset_mask
+    )
+
+
+def _attention(shapes: Tensor, starts: Tensor, points: int, value: Tensor, fields: Tensor) -> tuple[Any, ...]:
+    """A head's fields are its locations, then its logits."""
+    levels = int(shapes.shape[0])
+    locations, logits = fields.split([2 * levels * points, levels * points], -1)
+    weights = widened(logits).softmax(-1).unflatten(3, (levels, points))
+    locations = locations.unflatten(3, (levels, points, 2))
+    return value, packed_levels(shapes, starts), (), locations, weights, (), "bilinear"
+
+
+@recordable
+def flash_deform_attn_forward(
+    value: Tensor, shapes: Tensor, starts: Tensor, fields: Tensor, im2col_step: int, points: int, *_: int
+) -> Tensor:
+    return binding.call(attention.PLAIN, *_attention(shapes, starts, points, value, fields))
+
+
+def flash_deform_attn_backward(
+    value: Tensor,
+    shapes: Tensor,
+    starts: Tensor,
+    fields: Tensor,
+    grad_output: Tensor,
+    im2col_step: int,
+    points: int,
+    *_: int,
+) -> Sequence[Tensor]:
+    return gradients(attention.PLAIN, partial(_attention, shapes, starts, points), grad_output, value, fields)
+
+
+def fill_v3(module: ModuleType) -> None:
+    offer(module, dcnv3_forward, dcnv3_backward)
+
+
+def fill_v4(module: ModuleType) -> None:
+    offer(module, dcnv4_forward, dcnv4_backward, flash_deform_attn_forward, flash_deform_attn_backward)
