@@ -136,7 +136,7 @@ def _tune(args: argparse.Namespace) -> int:
     deadline = time.monotonic() + args.seconds
     if not args.seconds > 0:
         raise CommandError(f"--seconds is {args.seconds:g}; expected more than 0")
-    steps = _steps(args.workloads, args.dtype or _DTYPES)
+    steps = _steps(args.workloads, args.dtype or [*_DTYPES])
     backend, device, card = _target(args.device)
     tuning_file.save(card, [], operator_names())  # a file that cannot be written should show before the work
     print(f"Tuning for {card}, for up to about {args.seconds:g} s", flush=True)

@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 
 class OtherFormatError(ValueError):
-    """The file is another release's, so it is neither read nor written."""
+    """The file is another release's or another program's, so it is neither read nor written."""
 
 
 _in_use: dict[str, dict[Key, Variant]] = {}  # by backend and device
@@ -73,12 +73,12 @@ def _stored() -> list[Any]:
     if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
         raise OtherFormatError(f"it has format {content['format']!r:.20}, and this release reads {FORMAT}")
     if not (isinstance(content, dict) and "format" in content and isinstance(content.get("entries"), list)):
-        raise ValueError('it lacks "format" or "entries"')
+        raise OtherFormatError('it is no tuning file, for it lacks "format" or "entries"')
     return content["entries"]
 
 
 def _parsed(stored: Any) -> Entry | None:
-    kinds = str, str, str, dict, dict, (int, float)
+    kinds: Any = str, str, str, dict, dict, (int, float)
     fields = [stored.get(name) for name in Entry._fields] if isinstance(stored, dict) else [None]
     return Entry._make(fields) if all(map(isinstance, fields, kinds)) and fields[3] else None
 
@@ -163,7 +163,7 @@ def save(card: str, entries: Sequence[Entry], operators: Collection[str]) -> Non
         try:
             stored = _stored()
         except OtherFormatError as error:
-            remedy = "Remove it with `rtkernels tune --reset`, or set RTKERNELS_TUNING to another file."
+            remedy = "Set RTKERNELS_TUNING to another file, or remove this one with `rtkernels tune --reset`."
             raise OtherFormatError(f"{path()} was left as it is: {error}. {remedy}") from None
         except ValueError:
             stored = []

@@ -143,7 +143,7 @@ def test_what_is_done_outlasts_the_time_budget_or_ctrl_c(card, tuning_path, monk
 
 def test_a_workload_that_does_not_fit_is_reported(card, monkeypatch, capsys):
     def too_large(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory.\nMore advice")
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory.\nMore advice")
 
     monkeypatch.setattr(attention_cuda, "forward", too_large)
     assert tune() == 1

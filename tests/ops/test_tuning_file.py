@@ -106,7 +106,7 @@ def test_an_edit_to_a_header_makes_an_entry_stale(tuning_path, monkeypatch):
     assert not entries and "stale" in complaint
 
 
-@pytest.mark.parametrize("content", [b"", b'{"format": 1, "entr', b"\xff\x00\xfe", b"[]", b'{"format": 1}'])
+@pytest.mark.parametrize("content", [b"", b'{"format": 1, "entr', b"\xff\x00\xfe"])
 def test_a_damaged_file_is_passed_over_and_replaced(tuning_path, content):
     write(tuning_path)
     tuning_path.write_bytes(content)
@@ -119,10 +119,18 @@ def test_a_damaged_file_is_passed_over_and_replaced(tuning_path, content):
         assert threads() == 64
 
 
-def test_another_releases_file_is_left_alone(tuning_path):
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ({"format": 2, "entries": [GOOD._asdict()]}, "format 2"),
+        ({"format": 1, "rows": []}, "no tuning file"),
+        ([], "no tuning file"),
+    ],
+)
+def test_another_releases_or_programs_file_is_left_alone(tuning_path, content, words):
     write(tuning_path)
-    tuning_path.write_text(text := json.dumps({"format": 2, "entries": [GOOD._asdict()]}))
-    with pytest.warns(RuntimeWarning, match="format 2"):
+    tuning_path.write_text(text := json.dumps(content))
+    with pytest.warns(RuntimeWarning, match=words):
         assert threads() == 256
     with pytest.raises(ValueError, match="--reset"):
         save(GOOD)
