@@ -45,15 +45,23 @@ def _quadrilaterals(rows: Tensor) -> Tensor:
 
 
 def _hulls(points: Tensor) -> Tensor:
-    """From the corner with the least y, then x, which also fills the places that are left."""
-    steps = points.detach()[:, None] - points.detach()[:, :, None]  # [set, from, to]
-    is_first = ~(steps == 0).all(-1).tril(-1).any(-1)
-    edge, other = steps[:, :, :, None], steps[:, :, None]
-    side, along, length = _cross(edge, other), (edge * other).sum(-1), edge.square().sum(-1)
-    supports = ((side > 0) | ((side == 0) & (along >= 0) & (along <= length))) & (length > 0)
-    angles = torch.atan2(steps[..., 1], steps[..., 0]) % (2 * math.pi)
-    angles, order = angles.where(supports.all(-1) & is_first[..., None], math.inf).amin(-1).sort(stable=True)
-    return points.gather(1, order.where(angles.isfinite(), order[:, :1])[..., None].expand_as(points))
+    """From the corner with the least y, then x, which also fills the places that are left.
+
+    It wraps the points up one side, then turns them by half a turn and does the same.
+    """
+    spots, sets = points.detach(), torch.arange(len(points), device=points.device)
+    x, y = spots.unbind(-1)
+    corners = [x.where(y == y.amin(1, keepdim=True), math.inf).argmin(1)]
+    turned = torch.zeros_like(x[:, :1], dtype=torch.bool)
+    for _ in range(points.shape[1] - 1):
+        x, y = (spots - spots[sets, corners[-1], None]).unbind(-1)
+        rise = y.where(y != 0, x)
+        turned = turned | (rise <= 0).all(1, keepdim=True)
+        ahead = rise.where(~turned, -rise) > 0
+        angles = torch.atan2(y.abs(), x.where(~turned, -x)).where(ahead, math.inf)
+        farthest = torch.hypot(x, y).where(angles == angles.amin(1, keepdim=True), 0).argmax(1)
+        corners.append(farthest.where(ahead.any(1), corners[-1]))
+    return points[sets[:, None], torch.stack(corners, 1)]
 
 
 def _clip(polygon: Tensor, start: Tensor, step: Tensor) -> Tensor:

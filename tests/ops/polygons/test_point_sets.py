@@ -40,10 +40,10 @@ def test_iou_and_giou_match_shapely(anywhere, rows):
     assert_near(run(_api._convex_giou, anywhere, sets, targets)[:, -1], shapelys_giou(sets, targets))
 
 
-def test_rounding_among_points_in_line_loses_no_area(device):
+def test_rounding_among_points_in_line_loses_no_area(anywhere):
     sets, around = nearly_in_line(2000, 9), torch.tensor([[-5.0, -5, 5, -5, 5, 5, -5, 5]]).double()
     assert_near(
-        run(_api._convex_iou, device, sets, around)[:, 0], torch.from_numpy(shapely.area(hulls(sets))) / 100
+        run(_api._convex_iou, anywhere, sets, around)[:, 0], torch.from_numpy(shapely.area(hulls(sets))) / 100
     )
 
 
