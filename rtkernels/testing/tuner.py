@@ -247,9 +247,8 @@ class Tuner:
                 twins[same] = site
             else:
                 others.append(site)
-        for site in {Stage.KERNELS: usual + others, Stage.PARAMETERS: usual, Stage.DETERMINISTIC: others}[
-            stage
-        ]:
+        sites = {Stage.KERNELS: usual + others, Stage.PARAMETERS: usual, Stage.DETERMINISTIC: others}
+        for site in sites[stage]:
             standing = self.standings.setdefault(site.key, Standing(workload, winner=self._saved(site)))
             if standing.workload != workload:
                 continue
