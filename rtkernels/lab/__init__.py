@@ -5,6 +5,7 @@ Everything here works without a GPU: CUDA source then runs in the emulator, and 
 
 from rtkernels.lab._bench import bench, tune
 from rtkernels.lab._check import check
+from rtkernels.lab._filter_picture import show_filter
 from rtkernels.lab._inputs import capture
 from rtkernels.lab._kernel import Kernel
 from rtkernels.lab._magic import load_ipython_extension as load_ipython_extension
@@ -27,6 +28,7 @@ __all__ = [
     "check",
     "photo",
     "show_boxes",
+    "show_filter",
     "show_points",
     "source",
     "tune",

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import rtkernels
-from rtkernels.runtime import emulator
+from rtkernels.runtime import emulator, route
 from rtkernels.runtime.launch import Kernel
 from rtkernels.testing.calls import Call, listed
 from rtkernels.testing.cases import Case
@@ -91,6 +91,12 @@ class Generated(UsersCase):
         return f"size {self.size}: {super().__str__()}"
 
 
+def borders_of(chosen: str) -> tuple[str, str] | None:
+    """Those of a route's sampler, for x and y."""
+    filter = route.resolve(chosen)[1].filter
+    return filter and (filter.border_x, filter.border_y)
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         self.calls: list[Call] = []
@@ -101,7 +107,8 @@ class _Recorder(TorchFunctionMode):
             operator = function.name().removeprefix("rtkernels::")
             if record := functions().get(operator):
                 copies = [as_tensor(x) for x in args[:-1]]  # the last is the route
-                self.calls.append((record.captured or record.call)(operator, *copies))
+                call = (record.captured or record.call)(operator, *copies)
+                self.calls.append(replace(call, borders=borders_of(args[-1])))
         return result
 
 

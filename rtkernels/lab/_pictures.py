@@ -12,13 +12,21 @@ import torch
 from torch import Tensor
 
 import rtkernels
-from rtkernels.lab._display import figure
-from rtkernels.lab._inputs import as_tensor, make_call
-from rtkernels.runtime import emulator
+from rtkernels.lab._display import figure, require
+from rtkernels.lab._inputs import as_tensor, borders_of, make_call
+from rtkernels.ops.checks import expect_choice
+from rtkernels.runtime import emulator, route
 from rtkernels.testing.calls import Call
 from rtkernels.testing.photo import load
 from rtkernels.testing.plain_forms import unfuse
 
+_BORDERS = {  # where a location, from 0 to 1 inside the map, is read
+    "zeros": lambda x: x,
+    "clamp": lambda x: x.clip(0, 1),
+    "wrap": lambda x: x % 1,
+    "reflect": lambda x: 1 - abs(x % 2 - 1),
+}
+_MOST_NAMED_QUERIES = 10  # as many as there are distinct colours
 _MOST_CROPS = 8
 _MOST_DOTS = 2500  # of one box; more would only paint it over
 
@@ -71,56 +79,119 @@ def _samples(call: Call, batch: int, queries: list[int]) -> tuple[Any, list[Any]
     return shapes, np.split(locations.reshape(*weights.shape, 2), ends, 2), np.split(weights, ends, 2)
 
 
-def show_points(
-    image: Any, inputs: Call | tuple[Any, ...], query: int | Sequence[int] = 0, batch: int = 0
-) -> Any:
-    """A Matplotlib figure of where a query samples, level by level. A dot's area is its weight.
+def _where_read(locations: Any, borders: Sequence[str]) -> Any:
+    finite = np.where(np.isfinite(locations), locations, np.nan)
+    return np.stack([_BORDERS[border](finite[..., axis]) for axis, border in enumerate(borders)], -1)
 
-    Dots are coloured by head, or with several queries by query.
+
+def _scatter(axes: Any, points: Any, weights: Any, largest_area: float, **style: Any) -> Any:
+    """Discs for weights from 0 to 1, and triangles for negative ones. A style may be one for each point."""
+    points, weights = points.reshape(-1, 2), weights.ravel()
+    drawn = ~np.isnan(points).any(1)
+    areas = min(2, largest_area / 5) + largest_area * abs(weights[drawn])
+    style = {name: x.ravel()[drawn] if isinstance(x, np.ndarray) else x for name, x in style.items()}
+    dots = axes.scatter(*points[drawn].T, areas, edgecolors="black", **style)
+    if (weights < 0).any():
+        markers = map(require("matplotlib.markers").MarkerStyle, "ov")
+        paths = [marker.get_path().transformed(marker.get_transform()) for marker in markers]
+        dots.set_paths([paths[int(weight < 0)] for weight in weights[drawn]])
+    return dots
+
+
+def _add_legend(picture: Any, names: Sequence[str], negative: bool) -> None:
+    keys = [(name, "o", f"C{index % 10}") for index, name in enumerate(names)]
+    keys += [("negative weight", "v", "white")] * negative
+    line = require("matplotlib.lines").Line2D
+    handles = [
+        line([], [], label=name, marker=marker, color=colour, linestyle="", markeredgecolor="black")
+        for name, marker, colour in keys
+    ]
+    if handles:
+        columns = math.ceil(len(handles) / math.ceil(len(handles) / (picture.get_figwidth() // 1.1)))
+        picture.legend(
+            handles=handles,
+            loc="outside lower center",
+            ncols=columns,
+            frameon=False,
+            columnspacing=0.6,
+            handletextpad=0,
+        )
+
+
+def show_points(
+    image: Any,
+    inputs: Call | tuple[Any, ...],
+    query: int | Sequence[int] = 0,
+    batch: int = 0,
+    *,
+    border: str | tuple[str, str] | None = None,
+) -> Any:
+    """A Matplotlib figure of where a query samples, level by level.
+
+    A dot's area is its weight, and a negative one is a triangle. Dots are coloured by head, or with several
+    queries by query.
 
     Args:
         image: what the levels were computed from; each panel shows it at that level's size.
         inputs: a captured attention call, or a tuple of `ms_deform_attn`'s four arguments.
+        border: as a `Sampler`'s; a point outside the map is drawn where it reads. The default is that of
+            the sampler under which the call was captured, or else of the one in force.
     """
     call = make_call("ms_deform_attn", inputs) if isinstance(inputs, tuple) else inputs
     if not isinstance(call, Call) or not call.function.startswith("ms_deform_attn"):
         raise TypeError(
             "inputs must be one captured attention call, or a tuple of ms_deform_attn's arguments"
         )
+    if call.kwargs.get("method") == "discrete":  # which no sampler changes
+        border = border or "clamp"
+    border = border or call.borders or borders_of(route.current.route) or "zeros"
+    pair = border if isinstance(border, (list, tuple)) and len(border) == 2 else (border, border)
+    borders = [expect_choice("border", side, _BORDERS) for side in pair]
     queries = np.atleast_1d(np.asarray(query)).tolist()
     shapes, locations, weights = _samples(call, batch, queries)
     images = _as_images(image)
     shown = images[[batch if len(images) > 1 else 0]]
-    sizes = [np.nan_to_num(abs(level)) for level in weights]
-    largest, total = (
-        max(level.max(initial=0) for level in sizes) or 1,
-        sum(level.sum() for level in sizes) or 1,
-    )
+    weights = [np.nan_to_num(level, posinf=0, neginf=0) for level in weights]
+    largest = max(abs(level).max(initial=0) for level in weights) or 1
+    total = sum(abs(level).sum() for level in weights) or 1
     columns = len(shapes) if len(shapes) <= 3 else 2 if len(shapes) == 4 else 3
     rows, width = math.ceil(len(shapes) / columns), min(5, 11 / columns)
     picture = figure(width * columns, (width * shown.shape[2] / shown.shape[3] + 0.35) * rows + 0.4)
-    groups = (
+    crowded, area = len(queries) > _MOST_NAMED_QUERIES, 100 / math.sqrt(len(queries))
+    names = (
         [f"query {q}" for q in queries]
         if len(queries) > 1
-        else [f"head {h}" for h in range(sizes[0].shape[1])]
+        else [f"head {h}" for h in range(weights[0].shape[1])]
     )
     for level, (height, width) in enumerate(shapes.tolist()):
         axes = picture.add_subplot(rows, columns, level + 1)
         coarse = torch.nn.functional.interpolate(shown, (max(height, 1), max(width, 1)), mode="area")[0]
-        _draw(axes, 0.35 + 0.65 * coarse, extent=(0, 1, 1, 0), interpolation="nearest")
-        points, areas = (x if len(queries) > 1 else x[0] for x in (locations[level], sizes[level]))
-        for index, group in enumerate(groups):
-            x, y = points[index].reshape(-1, 2).T
-            dots = 2 + 100 / math.sqrt(len(queries)) * areas[index].ravel() / largest
-            axes.scatter(x, y, dots, f"C{index % 10}", edgecolors="black", linewidths=0.5, label=group)
+        # Small dots have no outline, so they need a grey picture to stand out from.
+        backdrop = 0.7 + 0.3 * coarse.mean(0, keepdim=True) if crowded else 0.35 + 0.65 * coarse
+        _draw(axes, backdrop, extent=(0, 1, 1, 0), interpolation="nearest")
+        points, shares = _where_read(locations[level], borders), weights[level] / largest
+        if crowded:
+            by_query = np.broadcast_to(np.array(queries)[:, None, None], shares.shape)
+            scale = {"cmap": "turbo", "vmin": min(queries), "vmax": max(queries)}
+            dots = _scatter(
+                axes, points, shares, 2 * area, c=by_query, linewidths=0.4 * (shares < 0), **scale
+            )
+        else:
+            groups = (
+                zip(points, shares, strict=True)
+                if len(queries) > 1
+                else zip(points[0], shares[0], strict=True)
+            )
+            for index, group in enumerate(groups):
+                _scatter(axes, *group, area, color=f"C{index % 10}", linewidths=0.5)
         axes.set(xlim=(0, 1), ylim=(1, 0), aspect=shown.shape[2] / shown.shape[3])
-        share = sizes[level].sum() / total
+        share = abs(weights[level]).sum() / total
         axes.set_title(f"level {level}: {height}×{width}, {share:.0%} of the weight", fontsize="medium")
-    legend = picture.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=8, frameon=False
-    )
-    for handle in legend.legend_handles:
-        handle.set_sizes([50])
+        if outside := shares.size - ((points >= 0) & (points <= 1)).all(-1).sum():
+            axes.set_xlabel(f"{outside} of {shares.size} points lie outside")
+    if crowded:
+        picture.colorbar(dots, ax=picture.axes, label="query", shrink=0.8, aspect=30)
+    _add_legend(picture, [] if crowded else names, any((level < 0).any() for level in weights))
     return picture
 
 
@@ -161,6 +232,9 @@ def show_boxes(
     axes = picture.add_subplot(grid[0, :])
     _draw(axes, images[batch])
     axes.autoscale(False)
+    notes = [f"crops of the first {len(shown)} of {len(chosen)} boxes"] * (len(shown) < len(chosen))
+    notes += [f"not drawn: {len(rois) - len(chosen)} in other images"] * (len(chosen) < len(rois))
+    axes.set_xlabel("; ".join(notes))
     for place, row in enumerate(chosen):
         box, colour = [*(rois[row, 1:5] * spatial_scale).tolist(), rois[row, 5].item()], f"C{place % 10}"
         box[:4] = (
@@ -172,7 +246,10 @@ def show_boxes(
         ]
         if 0 < math.prod(counts) <= _MOST_DOTS:
             u, v = np.meshgrid(*((np.arange(count) + 0.5) / count - 0.5 for count in counts))
-            area = min(9, 1200 / u.size + 1)
+            room = (
+                abs(box[2] * box[3]) / u.size * (72 * heights[0] / images.shape[2]) ** 2
+            )  # in square points
+            area = min(9, 1200 / u.size + 1, room / 4)
             axes.scatter(*_box_points(box, u.ravel(), v.ravel(), clockwise), area, "white", linewidths=0)
         x, y = _box_points(box, np.array([-1, 1, 1, -1, -1]) / 2, np.array([-1, -1, 1, 1, -1]) / 2, clockwise)
         axes.plot(x, y, color=colour, linewidth=1.5)

@@ -38,6 +38,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     differentiable: tuple[Key, ...] = ()  # the arguments whose gradients are wanted
+    borders: tuple[str, str] | None = None  # of the sampler under which the lab captured it, for pictures
 
     def __str__(self) -> str:
         keywords = [f"{name}={_shown(x)}" for name, x in self.kwargs.items()]
