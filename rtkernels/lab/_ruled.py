@@ -121,6 +121,7 @@ class Ruled:
             compute=self._compute,
             gradients=gradients,
             differentiable=arrays,
+            transposable=False,  # a backward that works behind autograd would give zeros
             known_as={label: f"{self.kernel.name}'s argument {name}" for name, label in self.labels.items()},
             **options,
         )

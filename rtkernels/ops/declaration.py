@@ -57,6 +57,7 @@ class Operator:
         gradient_if: for some of those, the setting that must be true.
         unread: `unread(needs)` names arrays that `gradients` only describes, so they need not be kept.
         reads_results: the places of the results that `gradients` reads. Only torch keeps them.
+        transposable: autograd can follow `gradients`, so its transpose is the forward-mode derivative.
         replays: `replays(host, *arguments)` promises that this call touches memory only through `host`,
             and decides nothing by what it holds. See `Host.perform`.
         planned_from: small arrays that are the exception: on the CPU, their contents may decide things.
@@ -77,6 +78,7 @@ class Operator:
     gradient_if: Mapping[str, str] = field(default_factory=dict)
     unread: Callable[[Collection[str]], Collection[str]] | None = None
     reads_results: tuple[int, ...] = ()
+    transposable: bool = True
     replays: Callable[..., bool] | None = None
     planned_from: tuple[str, ...] = ()
     batched: tuple[str, ...] = ()

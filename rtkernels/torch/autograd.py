@@ -101,6 +101,8 @@ def tangents(ctx: Any, call_on: Callable[..., Any], given: Sequence[Tensor | Non
     zeros = [make() for make in ctx.zeros]
     if not moving or (operator.gradients and not wanted):
         return [x if x.is_floating_point() else None for x in zeros]
+    if not operator.transposable:
+        raise NotImplementedError(f"{operator.name} has no forward-mode derivative")
     with private.outer_forward_mode():
         kept = [unpack_dual(x).primal for x in ctx.saved_tensors]
         results, needs = (

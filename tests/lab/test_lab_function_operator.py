@@ -83,6 +83,11 @@ def test_a_python_backward_has_its_own_derivative(functions):
     assert torch.autograd.gradgradcheck(lambda *inputs: functions["python"](*inputs, 0.5)[0], (x, shift))
 
 
+def test_forward_mode_is_refused(grow):
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda x: grow(x, None, 2)[0], (torch.ones(3),), (torch.ones(3),))
+
+
 def test_a_missing_gradient_is_an_error_only_when_backward_runs(kernel, functions):
     x, shift = torch.zeros(3, requires_grad=True), torch.ones(1, requires_grad=True)
     with pytest.raises(NotImplementedError, match="gives no grad_shift"):
