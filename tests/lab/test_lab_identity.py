@@ -64,7 +64,7 @@ from rtkernels import lab
 decoys = lab.Sampler(lambda d: 1 - d, 1), lab.Variant("roi_align_rotated", forward=lambda *arguments: None)
 with pytest.raises(ValueError, match="Python function"):
     run("function")
-torch.save([run("sampler"), run("nested")], f"{sys.argv[1]}/results.pt")
+torch.save([run("sampler"), run("nested"), run("learnt")], f"{sys.argv[1]}/results.pt")
 """
 
 
@@ -82,12 +82,16 @@ def test_a_program_brings_its_sampler_and_variant_to_another_process(tmp_path):
             wrapped = attend(value, *rest)
         with lab.Variant("ms_deform_attn", before_the_store("sum.add(1, Strip(sum));")):
             save("nested", attend, (value, *rest))
+    gaussian = lab.Sampler(lambda d, s: sympy.exp(-((d / s) ** 2)), 1, normalize=True)
+    line = torch.tensor([0.0, 1]).view(1, 2, 1, 1), torch.zeros(1, 1, 1, 1, 1) + 0.25, torch.tensor(0.5)
+    save("learnt", lambda value, points, s: gaussian.sample(value, points, parameters=[s]), line)
     with lab.Variant("roi_align_rotated", forward=sevens):
         save("function", pool, (ONES, OUTSIDE))
     assert (torch.export.load(tmp_path / "function.pt2").module()(ONES, OUTSIDE) == 7).all()
 
     subprocess.run([sys.executable, "-c", LOADER, str(tmp_path)], check=True)
-    torch.testing.assert_close(torch.load(tmp_path / "results.pt"), [torch.ones(1, 1, 2, 2), 2 * wrapped])
+    expected = [torch.ones(1, 1, 2, 2), 2 * wrapped, torch.full((1, 1, 1, 1), -2.0).sigmoid()]
+    torch.testing.assert_close(torch.load(tmp_path / "results.pt"), expected)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +168,8 @@ def test_onnx_never_gets_the_built_in_operator_in_their_place(dynamo):
     for scope in (WRAPPING, SMALL_BLOCKS):
         with scope, pytest.raises(RuntimeError, match="ONNX would get the built-in"):
             to_onnx(pool, (ONES, OUTSIDE), dynamo)
+    with pytest.raises(RuntimeError, match="ONNX would get the built-in"):
+        to_onnx(lambda *inputs: WRAPPING.sample(*inputs), (ONES, torch.zeros(1, 2, 1, 1, 1)), dynamo)
     with lab.Variant("ms_deform_attn"):  # which leaves this operator alone
         assert not run_onnx(to_onnx(pool, (ONES, OUTSIDE), dynamo), ONES, OUTSIDE).any()
 

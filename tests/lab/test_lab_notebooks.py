@@ -20,6 +20,14 @@ STORIES = {
     ],
     "3-a-new-filter": ["Sampler Lanczos", "Lanczos"],
     "4-torch-and-cupy": ["torch.Tensor", "expected an array of float32"],
+    "5-any-geometry": [
+        "attention_3d passes",
+        "inputs attention_3d",
+        "bezier_align passes",
+        "inputs bezier_align",
+        "look passes",
+        "inputs look",
+    ],
 }
 
 

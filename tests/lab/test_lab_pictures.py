@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import sympy
 import torch
 from lab_helpers import ATTENTION
 from PIL import Image
@@ -101,3 +102,14 @@ def test_a_filters_picture_has_its_profile_and_footprint():
     np.testing.assert_allclose(footprint.images[0].get_array(), [[0.375, 0.125]] * 2)
     with pytest.raises(ValueError, match="filter is 'lanczos'"):
         lab.show_filter("lanczos")
+
+
+def test_a_samplers_picture_follows_its_parameters_and_normalisation():
+    gaussian = lab.Sampler(lambda d, s: sympy.exp(-((d / s) ** 2) / 2), 2, "wrap", normalize=True)
+    widths = torch.tensor([0.5, 2.0], requires_grad=True)
+    profile, footprint = lab.show_filter(gaussian, [widths], at=(0.25, 0.5)).axes[:2]
+    across, down = (np.exp(-2 * (np.arange(-1, 3) - at) ** 2) for at in (0.25, 0.5))
+    expected = np.outer(down / down.sum(), across / across.sum())
+    np.testing.assert_allclose(footprint.images[0].get_array(), expected, 1e-9)
+    narrow, wide = (line.get_ydata().max() for line in profile.lines[-2:])
+    assert narrow > 2 * wide
