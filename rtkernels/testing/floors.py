@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rtkernels.runtime.cpu import simd
+from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer
 from rtkernels.testing.calls import Call
 from rtkernels.testing.timing import median_milliseconds
 
-_L1_FLOATS, _SUMS, _LANES, _PASSES = 3072, 12, 8, 2000
+_L1_FLOATS, _SUMS, _LANES, _PASSES = 3072, 12, rows.vector_lanes("float32"), 2000
 
 
 class _Buffer(NamedTuple):

@@ -75,6 +75,18 @@ ctypes.CDLL.__init__ = lambda self, name, *rest, **more: start(self, os.fspath(n
     assert finish(start("-c", program + ONE_CALL, "auto")) == ""
 
 
+@pytest.mark.parametrize("kind", ["avx512", "avx2", "neon"])
+def test_every_operator_with_each_kind_of_vector(kind):
+    assert finish(start(PROGRAMS / "every_operator.py", RTKERNELS_VECTORS=kind)) == kind
+
+
+def test_each_kind_of_vector_has_its_own_cached_kernels(tmp_path):
+    settings = {"NUMBA_CACHE_DIR": tmp_path, "NUMBA_DEBUG_CACHE": 1}
+    for kind in ("avx2", "neon"):
+        log = finish(start("-c", ONE_CALL, "auto", RTKERNELS_VECTORS=kind, **settings))
+        assert "data saved" in log and "data loaded" not in log
+
+
 def damage(files):
     """Each in one of three ways. The last leaves a file that still parses."""
     for index, file in enumerate(sorted(files)):

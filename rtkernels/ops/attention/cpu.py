@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -15,7 +15,8 @@ from rtkernels.ops.attention import cpu_scatter
 from rtkernels.ops.attention.cpu_samples import sample_lanes
 from rtkernels.ops.attention.rules import Call
 from rtkernels.runtime.arrays import Array, from_numpy
-from rtkernels.runtime.cpu.kernel import Address, CpuKernel
+from rtkernels.runtime.cpu.kernel import Address
+from rtkernels.runtime.cpu.memory import in_whole_lines
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
 from rtkernels.runtime.host import Host
 
@@ -66,6 +67,10 @@ def _group_for(call: Call, lanes: int) -> int:
     return math.gcd(heads, lanes // samples)
 
 
+def _goes_past_cache(array: Array, run: int) -> bool:
+    return array.size * array.itemsize > _CACHED_BYTES and in_whole_lines(array, run)
+
+
 class _Work:
     def __init__(self, host: Host, call: Call, rows: Array) -> None:
         assert call.sizes is not None
@@ -77,6 +82,9 @@ class _Work:
         self.busy = (
             touches >= _TOUCHES_TO_PACK * self.pixels and 4096 <= self.pixels * self.channels < _MOST_PACKED
         )
+        # Packed planes hold single heads, which would leave most of a wide group's vector empty.
+        cached = self.pixels * self.heads * self.channels * call.value.itemsize <= _CACHED_BYTES
+        self.packs = self.busy and not (cached and _group_for(call, _LANES) >= _WIDE_GROUP)
 
     def _planes(self, group: int) -> int:
         return self.call.value.shape[0] * self.heads // group
@@ -89,16 +97,13 @@ class _Work:
         samples = call.locations, call.weights, call.reference or 0
         return *samples, levels, order, self.queries, self.heads, self.rows
 
-    def read_values(
-        self, get_kernel: Callable[..., CpuKernel], gradients: tuple[Address, Address, Address] = (0, 0, 0)
-    ) -> None:
-        """Runs a `Sampling` kernel over every plane."""
+    def read_values(self, gradients: tuple[Address, Address, Address] = (0, 0, 0)) -> None:
+        """Forward, or with `gradients` those of the coordinates."""
+        get_kernel = kernels.differentiate if gradients[0] else kernels.sample
         host, form, value, workers = self.host, self.call.form, self.call.value, self.workers
         pixels, heads, channels, queries = self.pixels, self.heads, self.channels, self.queries
         group = _group_for(self.call, _LANES)
-        cached = pixels * heads * channels * value.itemsize <= _CACHED_BYTES
-        # Packed planes hold single heads, which would leave most of a wide group's vector empty.
-        if not self.busy or (group >= _WIDE_GROUP and cached):
+        if not self.packs:
             tile = tile_for(queries, self._planes(group), workers)
             arguments = kernels.Sampling._make((*self._common(group), value, pixels, 0, tile, *gradients))
             get_kernel(form, False, group).run(
@@ -108,7 +113,9 @@ class _Work:
         # A few planes at a time, so that the copy is small and still in cache when it is read.
         wave = min(self._planes(1), workers)
         packed = self.host.empty((wave, pixels + 1, channels), form.real)
-        pack, kernel = kernels.pack(value.dtype, form.real, channels), get_kernel(form, True, 1)
+        streams = not gradients[0] and _goes_past_cache(self.rows, channels)
+        pack = kernels.pack(value.dtype, form.real, channels)
+        kernel = kernels.sample(form, True, 1, True) if streams else get_kernel(form, True, 1)
         for first in range(0, self._planes(1), wave):
             planes, tile = min(wave, self._planes(1) - first), tile_for(pixels, 1, workers)
             packing = kernels.Packing(value, packed, pixels, heads, first, planes, tile)
@@ -116,6 +123,21 @@ class _Work:
             tile = tile_for(queries, planes, workers)
             arguments = kernels.Sampling._make((*self._common(1), packed, pixels, first, tile, *gradients))
             kernel.run(host, planes * -(-queries // tile), workers, arguments)
+
+    def takes_whole_planes(self) -> bool:
+        """Whether one walk should make all gradients, which needs enough planes to go round."""
+        split = split_planes(self._planes(1), len(self.call.form.points), self.channels, self.workers)
+        return self.packs and split == (False, self.channels)
+
+    def all_gradients(self, others: tuple[Address, Address, Address]) -> Array:
+        """Gives that of the values."""
+        host, form, value = self.host, self.call.form, self.call.value
+        gradient = host.empty(value.shape, form.value_dtype)
+        planes = host.empty((self.workers, 2, self.pixels + 1, self.channels), form.real)
+        arguments = (*self._common(1), value, self.pixels, planes, gradient, *others)
+        kernel = cpu_scatter.all_gradients(form, _goes_past_cache(gradient, self.channels))
+        kernel.run(host, self._planes(1), self.workers, cpu_scatter.WholePlanes._make(arguments))
+        return gradient
 
     def _scatter_group(self) -> tuple[int, bool]:
         """The heads in a group, and whether their terms are added in place."""
@@ -150,9 +172,7 @@ class _Work:
             )
         layout = gradient, self.pixels, parts, parts.shape[0]
         arguments = cpu_scatter.Scattering._make((*self._common(group), *layout, sums, per_worker))
-        # Whole cache lines only: parts of one would be slow, and might not be aligned.
-        past_cache = gradient.size * gradient.itemsize > _CACHED_BYTES and band * gradient.itemsize % 64 == 0
-        cpu_scatter.scatter(form, band, staged, group, past_cache).run(
+        cpu_scatter.scatter(form, band, staged, group, _goes_past_cache(gradient, band), self.packs).run(
             host, strips * parts.shape[0], workers, arguments
         )
         return host.dense(gradient, form.value_dtype)
@@ -171,7 +191,7 @@ def split_planes(planes: int, levels: int, channels: int, workers: int) -> tuple
 
 
 def forward(host: Host, call: Call, out: Array) -> None:
-    _Work(host, call, out).read_values(kernels.sample)
+    _Work(host, call, out).read_values()
 
 
 def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) -> list[Array | None]:
@@ -184,7 +204,10 @@ def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) 
         per_head = None
         if needs[3] and call.reference:
             per_head = host.empty((*call.locations.shape[:4], call.form.reference_size), call.form.real)
-        work.read_values(kernels.differentiate, (locations, weights, per_head or 0))
+        if needs[0] and work.takes_whole_planes():
+            gradients[0] = work.all_gradients((locations, weights, per_head or 0))
+        else:
+            work.read_values((locations, weights, per_head or 0))
         gradients[1:3] = locations, weights
         if per_head and call.reference:
             gradients[3] = total = host.empty(call.reference.shape, call.reference.dtype)
@@ -192,6 +215,6 @@ def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) 
             kernel.run(
                 host, 1, 1, kernels.HeadShares(per_head, total, math.prod(total.shape[:2]), work.heads)
             )
-    if needs[0]:
+    if needs[0] and gradients[0] is None:
         gradients[0] = work.value_gradient()
     return gradients

@@ -12,7 +12,7 @@ from rtkernels.ops.sampling.footprint import Footprint
 from rtkernels.ops.sampling.taps import PackedPixels, Pixels, in_place
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Address, Body, cpu_kernel
-from rtkernels.runtime.cpu.memory import Pointer
+from rtkernels.runtime.cpu.memory import Pointer, fence
 from rtkernels.runtime.cpu.simd import Value, Variable, constant, loop, select, when
 
 _PREFETCH_PIXELS = 16
@@ -75,10 +75,10 @@ def _tile(
 
 
 @cpu_kernel(Sampling)
-def sample(form: Form, packed: bool, group: int) -> Body:
+def sample(form: Form, packed: bool, group: int, past_cache: bool = False) -> Body:
     def body(task: Value, _: Value, args: Any) -> None:
         source, image, head, first, end = _tile(task, args, form, packed, group)
-        samples = Samples(form, args, group)
+        samples = Samples(form, args, group, in_runs=packed)
         taps = samples.taps(form.channels, source)
         for run in samples.runs(first, end):
             for turn, slot in run():
@@ -89,9 +89,15 @@ def sample(form: Form, packed: bool, group: int) -> Body:
                 taps.prefetch(source, samples.count)
             for turn, slot in run():
                 samples.move_to(image, head, turn)
-                out = samples.channels()
+                out = (
+                    Pointer(args.rows, form.value_dtype) + samples.row * form.channels
+                    if past_cache
+                    else samples.channels()
+                )
                 for channel, start in samples.each_head(slot):
-                    taps.gather(source, start, start + samples.per_head, out + channel)
+                    taps.gather(source, start, start + samples.per_head, out + channel, past_cache=past_cache)
+        if past_cache:
+            fence()
 
     return body
 
@@ -111,7 +117,7 @@ def _store_reference_gradient(samples: Samples, by_position: list[Value], out: P
     out[samples.row * (len(sums) // samples.group)] = simd.vector_of(sums)
 
 
-def _store_gradients(samples: Samples, footprint: Footprint, dots: list[Value]) -> None:
+def store_gradients(samples: Samples, footprint: Footprint, dots: list[Value]) -> None:
     form, args, count = samples.form, samples.args, samples.count
     by_weight, *slopes = footprint.interpolate(dots)
     by_position = [slope * samples.weights for slope in slopes]
@@ -152,9 +158,15 @@ def differentiate(form: Form, packed: bool, group: int) -> Body:
             for turn, slot in run():
                 if samples.run_length > 1:  # only the last query's footprint is still at hand
                     footprint = samples.locate(image, head, turn)
-                _store_gradients(samples, footprint, taps.dots(slot, lanes))
+                store_gradients(samples, footprint, taps.dots(slot, lanes))
 
     return body
+
+
+def pack_pixels(plane: Pointer, source: Pointer, heads: Value, channels: int, first: Any, end: Value) -> None:
+    for pixel in loop(first, end):
+        (source + (pixel + _PREFETCH_PIXELS) * heads * channels).prefetch(min(channels, 128))
+        rows.copy_row(plane + pixel * channels, source + pixel * heads * channels, channels, plane.dtype)
 
 
 @cpu_kernel(Packing)
@@ -162,18 +174,17 @@ def pack(dtype: str, real: str, channels: int) -> Body:
     """Copies planes out of [B, S, H, D], where one head's pixels would all fall in a few cache sets."""
 
     def body(task: Value, _: Value, args: Any) -> None:
-        stride, end = args.heads * channels, simd.minimum((task + 1) * args.tile, args.pixels)
+        end = simd.minimum((task + 1) * args.tile, args.pixels)
         # In short runs, so that neighbouring heads are read while their page is still at hand.
         for first in loop(task * args.tile, end, _PREFETCH_PIXELS):
             for slot in loop(0, args.planes):
                 image, head = (args.first_plane + slot) // args.heads, (args.first_plane + slot) % args.heads
-                source = Pointer(args.value, dtype) + (image * args.pixels * stride + head * channels)
+                source = Pointer(args.value, dtype) + (image * args.pixels * args.heads + head) * channels
                 spare = Pointer(args.packed, real) + slot * (args.pixels + 1) * channels
                 with when(first == 0):
                     rows.clear_row(spare, channels)
-                for pixel in loop(first, simd.minimum(first + _PREFETCH_PIXELS, end)):
-                    (source + (pixel + _PREFETCH_PIXELS) * stride).prefetch(min(channels, 128))
-                    rows.copy_row(spare + (pixel + 1) * channels, source + pixel * stride, channels, real)
+                stop = simd.minimum(first + _PREFETCH_PIXELS, end)
+                pack_pixels(spare + channels, source, args.heads, channels, first, stop)
 
     return body
 

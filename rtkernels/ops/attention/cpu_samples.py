@@ -16,8 +16,8 @@ from rtkernels.runtime.cpu import simd
 from rtkernels.runtime.cpu.memory import Pointer
 from rtkernels.runtime.cpu.simd import Value, Variable, constant, fma, loop, select, when
 
-_PREFETCH_QUERIES = 8
-_RUN_TAPS = 64  # of each sample, over a run of queries
+_PREFETCH_QUERIES = 16
+_GROUPED_RUN, _PACKED_RUN = 16, 4  # queries whose positions are found before any is read, at 4 taps
 
 
 def sample_lanes(count: int) -> int:
@@ -27,12 +27,13 @@ def sample_lanes(count: int) -> int:
 class Samples:
     """Positions and weights of one query and `group` heads at a time."""
 
-    def __init__(self, form: Form, args: Any, group: int) -> None:
+    def __init__(self, form: Form, args: Any, group: int, in_runs: bool = False) -> None:
         self.form, self.args, self.group, self.per_head = form, args, group, sum(form.points)
         self.count = group * self.per_head
         self.lanes = sample_lanes(self.count)
-        # With few samples a head, a query's reads would spend their time waiting for its positions.
-        self.run_length = max(1, _RUN_TAPS // form.filter.taps**2) if group > 1 else 1
+        # A query's reads would wait for its positions, the more so with few samples a head.
+        queries = _GROUPED_RUN if group > 1 else _PACKED_RUN if in_runs else 1
+        self.run_length = max(1, queries * 4 // max(4, form.filter.taps**2))
         table = Pointer(args.levels, "int32")
         self.width, self.height, self.start = ((table + i * self.lanes).load(self.lanes) for i in range(3))
         self.sizes = self.width.to(form.real), self.height.to(form.real)

@@ -6,8 +6,10 @@ for any number of threads.
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
+from rtkernels.ops.attention.cpu_kernels import pack_pixels, store_gradients
 from rtkernels.ops.attention.cpu_samples import Samples
 from rtkernels.ops.attention.rules import Form
 from rtkernels.ops.sampling.taps import PackedPixels, Pixels, in_place
@@ -36,17 +38,47 @@ class Scattering(NamedTuple):
     sums_per_worker: int  # else there is one per band of every plane
 
 
+class WholePlanes(NamedTuple):
+    locations: Address
+    weights: Address
+    reference: Address
+    levels: Address
+    order: Address
+    queries: int
+    heads: int
+    rows: Address
+    value: Address
+    pixels: int
+    planes: Address  # scratch: values and sums for each worker, each after a spare pixel
+    grad_value: Address
+    grad_locations: Address
+    grad_weights: Address
+    grad_reference: Address
+
+
 class Clearing(NamedTuple):
     memory: Address
     size: int
     tile: int  # elements in a task
 
 
+def _write_out(
+    out: Pointer, stride: Value, sums: Pointer, width: int, pixels: Value, past_cache: bool
+) -> None:
+    for pixel in loop(0, pixels):
+        if not past_cache:
+            (out + (pixel + _PREFETCH_PIXELS) * stride).prefetch(min(width, 128))
+        rows.copy_row(out + pixel * stride, sums + pixel * width, width, sums.dtype, past_cache)
+    if past_cache:
+        fence()
+
+
 @cpu_kernel(Scattering)
-def scatter(form: Form, band: int, staged: bool, group: int, past_cache: bool) -> Body:
+def scatter(form: Form, band: int, staged: bool, group: int, past_cache: bool, by_tap: bool) -> Body:
     """The value gradient. A task owns `band` channels of some levels of a head, or all of a group's.
 
     If `staged` it sums them in scratch and then writes them out; else it adds to a cleared gradient.
+    `by_tap` adds terms in the order of `all_gradients`.
     """
 
     def body(task: Value, worker: Value, args: Any) -> None:
@@ -85,16 +117,44 @@ def scatter(form: Form, band: int, staged: bool, group: int, past_cache: bool) -
                 samples.move_to(image, head, turn)
                 gradient = samples.channels(channel, width)
                 for offset, start in samples.each_head(slot):
-                    taps.scatter(target, start + first_sample, start + end_sample, gradient + offset)
+                    taps.scatter(
+                        target, start + first_sample, start + end_sample, gradient + offset, by_tap=by_tap
+                    )
 
         if staged:
-            for pixel in loop(0, pixels):
-                if not past_cache:
-                    (out + (pixel + _PREFETCH_PIXELS) * pixel_stride).prefetch(min(width, 128))
-                row = target.first + pixel * width
-                rows.copy_row(out + pixel * pixel_stride, row, width, form.real, past_cache)
-            if past_cache:
-                fence()
+            _write_out(out, pixel_stride, target.first, width, pixels, past_cache)
+
+    return body
+
+
+@cpu_kernel(WholePlanes)
+def all_gradients(form: Form, past_cache: bool) -> Body:
+    """A task packs a head's values, and makes all its gradients in one walk over the queries.
+
+    The bits are those of `differentiate` and `scatter`.
+    """
+
+    def body(task: Value, worker: Value, args: Any) -> None:
+        image, head, channels = task // args.heads, task % args.heads, form.channels
+        start, size = (image * args.pixels * args.heads + head) * channels, (args.pixels + 1) * channels
+        planes = Pointer(args.planes, form.real) + worker * 2 * size
+        values, sums = (PackedPixels(planes + i * size + channels, channels) for i in (0, 1))
+        rows.clear_row(planes, channels)
+        pack_pixels(
+            values.first, Pointer(args.value, form.value_dtype) + start, args.heads, channels, 0, args.pixels
+        )
+        (planes + size).clear(size)
+
+        samples = Samples(form, args, 1)
+        taps, lanes = samples.taps(channels, values), samples.lanes
+        at_once = math.gcd(lanes, rows.vector_lanes(form.real))
+        for turn in loop(0, args.queries):
+            footprint = samples.locate(image, head, turn)
+            taps.put(0, values.entries(samples.pixels(footprint, 1)), footprint.weights(samples.weights))
+            taps.project_and_scatter(values, sums, at_once, samples.channels())
+            store_gradients(samples, footprint, taps.dots(0, lanes))
+        out = Pointer(args.grad_value, form.value_dtype) + start
+        _write_out(out, args.heads * channels, sums.first, channels, args.pixels, past_cache)
 
     return body
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rtkernels.ops.roi_align import cpu_kernels as kernels
 from rtkernels.ops.roi_align import rules
-from rtkernels.ops.roi_align.cpu_boxes import Boxes, band_for, map_of
+from rtkernels.ops.roi_align.cpu_boxes import Boxes, band_for, goes_past_cache, map_of
 from rtkernels.ops.roi_align.cpu_reading import Reading
 from rtkernels.ops.roi_align.rules import Form, Pooling
 from rtkernels.runtime.arrays import Array, Shape, from_numpy
@@ -70,7 +70,7 @@ def backward(
     inputs = boxes.table.address, order.ctypes.data, maps.address, *pooling[:2], grad_output.address
     scratch = tiles.address, bounds.ctypes.data, stripes.address, boxes.images, sums.address, largest * band
     kernels.scatter(form, band, planar, not channels_last).run(
-        host, tasks, workers, kernels.Striped(*inputs, *scratch)
+        host, tasks, workers, kernels.Striped(*inputs, *scratch, goes_past_cache(gradients, band))
     )
     return gradients
 

@@ -10,28 +10,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rtkernels.ops.roi_align.cpu_lattice import LANES, Bin, Lattice, may_touch_rows, read_lattice
+from rtkernels.ops.roi_align.cpu_lattice import Bins, Lattice, may_touch_rows, read_lattice
+from rtkernels.ops.roi_align.cpu_walk import Map, Walk, each_bin, is_wide, write_row
 from rtkernels.ops.roi_align.rules import Form
-from rtkernels.ops.sampling.taps import Pixels, Taps
+from rtkernels.ops.sampling.taps import Pixels, Taps, in_place
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Address, Body, cpu_kernel
-from rtkernels.runtime.cpu.memory import Pointer
+from rtkernels.runtime.cpu.memory import Pointer, fence
 from rtkernels.runtime.cpu.simd import Value, Variable, constant, fma, loop, minimum, select, when
 
-TILE_BINS = 64  # bins that are transposed together to or from NCHW
-PACK_PIXELS = 256
-_SAMPLES = 64  # of one bin, in the tap table at a time
-
-
-class Map(NamedTuple):
-    """A row of the int64 table of levels. Strides count elements."""
-
-    address: Any
-    height: Any
-    width: Any
-    image_stride: Any
-    band_stride: Any
-    pixel_stride: Any
+PACK_PIXELS = 1024  # a page of each plane
+_PREFETCH_BINS = 4
+_BIN_LANES = 4  # a bin's samples at the usual sampling ratio
 
 
 class Pooled(NamedTuple):
@@ -45,6 +35,7 @@ class Pooled(NamedTuple):
     boxes: int
     tile: int  # boxes in a task
     first_band: int
+    past_cache: int  # whether to write the output so
     moments: int = 0  # float64 [K, bands, 6], for the box gradient
 
 
@@ -61,6 +52,7 @@ class Striped(NamedTuple):
     images: int
     sums: int
     sums_per_worker: int  # elements
+    past_cache: int  # whether to write channels-last gradients so
 
 
 class Packing(NamedTuple):
@@ -85,47 +77,8 @@ def _read_map(args: Any, level: Value) -> Map:
     return Map._make(row[i] for i in range(len(Map._fields)))
 
 
-def _bins(
-    form: Form,
-    band: int,
-    planar: bool,
-    writes: bool,
-    args: Any,
-    worker: Value,
-    box: Value,
-    channel: Value,
-    lattice: Lattice,
-) -> Iterator[tuple[Bin, Pointer]]:
-    """Yields each bin with its row of the band: sums to fill if `writes`, else the gradient."""
-    bins, pooled = args.height * args.width, Pointer(args.pooled, form.dtype)
-    pooled += box * bins * form.channels + (channel * bins if planar else channel)
-    tile = Pointer(args.tiles, form.real) + worker * minimum(bins, TILE_BINS) * band
-    row, column = Variable(constant(0, "int64")), Variable(constant(0, "int64"))
-    for first in loop(0, bins, TILE_BINS):
-        count = minimum(bins - first, TILE_BINS)
-        if planar and not writes:
-            rows.transpose(tile, band, pooled + first, bins, band, count, form.real)
-        for index in loop(0, count):
-            own = pooled + (first + index) * form.channels
-            yield (
-                Bin(form, lattice, row.value, column.value),
-                tile + index * band if planar else tile if writes else own,
-            )
-            if writes and not planar:
-                rows.copy_row(own, tile, band, form.real)
-            wraps = column.value + 1 == args.width
-            row.value, column.value = row.value + wraps.to("int64"), select(wraps, 0, column.value + 1)
-        if planar and writes:
-            rows.transpose(pooled + first, bins, tile, band, count, band, form.real)
-
-
-def _chunks(bin: Bin) -> Iterator[tuple[Value, Value]]:
-    for first in loop(0, bin.samples, _SAMPLES):
-        yield first, minimum(first + _SAMPLES, bin.samples)
-
-
 def _boxes(
-    task: Value, args: Any, source_dtype: str, strided: bool
+    task: Value, args: Any, source_dtype: str, strided: bool, width: int
 ) -> Iterator[tuple[Value, Value, Lattice, Map, Pixels]]:
     """The boxes of a `Pooled` task, each with its band number, lattice, map and pixels."""
     tiles = (args.boxes + args.tile - 1) // args.tile
@@ -144,7 +97,9 @@ def _boxes(
             band,
             lattice,
             map,
-            Pixels(start, map.pixel_stride, map.height * map.width if strided else None),
+            Pixels(start, map.pixel_stride, map.height * map.width)
+            if strided
+            else in_place(start, map.pixel_stride, width),
         )
 
 
@@ -153,16 +108,23 @@ def pool(form: Form, band: int, planar: bool, source_dtype: str, strided: bool) 
     """`planar`: the output is NCHW. `strided`: so is the source."""
 
     def body(task: Value, worker: Value, args: Any) -> None:
-        taps = Taps(form.filter.taps**2, _SAMPLES, band, form.real)
-        for box, number, lattice, map, source in _boxes(task, args, source_dtype, strided):
-            weight = lattice.weight.to(form.real).spread(LANES)
-            for bin, sums in _bins(form, band, planar, True, args, worker, box, number * band, lattice):
-                rows.clear_row(sums, band)
-                for first, end in _chunks(bin):
-                    for sample, i, j, _ in bin.vectors(first, end):
-                        footprint = bin.footprint(i, j, map.width, map.height)
-                        taps.put(sample - first, footprint.pixels(), footprint.weights(weight))
-                    taps.gather(source, 0, end - first, sums, accumulate=True)
+        walk = Walk(form, band, planar, args, worker)
+        for box, number, lattice, map, source in _boxes(task, args, source_dtype, strided, band):
+            taps = Taps(form.filter.taps**2, walk.capacity, band, form.real, source.entry)
+            out = walk.pooled(box, number)
+            for first, count in walk.tiles():
+                for at, bins in walk.batches(lattice, first, count):
+                    for chunk in walk.chunks(bins):
+                        walk.fill(taps, source, bins, chunk, map, 0, map.height)
+                        for bin, start, stop in each_bin(bins, chunk):
+                            sums = walk.tile + (at + bin) * band if planar else walk.tile
+                            taps.gather(source, start, stop, sums, accumulate=chunk[0] > 0)
+                            if not planar:
+                                write_row(out + (first + at + bin) * form.channels, sums, band, args)
+                if planar:
+                    walk.write_planes(out + first, count)
+        with when(args.past_cache != 0):
+            fence()
 
     return body
 
@@ -172,18 +134,23 @@ def measure_moments(form: Form, band: int, planar: bool, source_dtype: str, stri
     """Sums each sample's gradient by x and by y: plain, times its lattice column, and times its row."""
 
     def body(task: Value, worker: Value, args: Any) -> None:
-        taps = Taps(form.filter.taps**2, LANES, band, form.real)
-        for box, number, lattice, map, source in _boxes(task, args, source_dtype, strided):
-            moments = [Variable(constant(0, "float64", LANES)) for _ in range(6)]
-            for bin, gradient in _bins(form, band, planar, False, args, worker, box, number * band, lattice):
-                for first, end in _chunks(bin):
-                    for _, i, j, exists in bin.vectors(first, end):
+        walk, lanes = Walk(form, band, planar, args, worker), _BIN_LANES
+        for box, number, lattice, map, source in _boxes(task, args, source_dtype, strided, band):
+            taps = Taps(form.filter.taps**2, lanes, band, form.real, source.entry)
+            moments = [Variable(constant(0, "float64", lanes)) for _ in range(6)]
+            for first, count in walk.tiles():
+                gradient, stride = walk.gradient_rows(walk.pooled(box, number), first, count)
+                for at in loop(0, count):
+                    bin = Bins(form, lattice, first + at, 1, args.width)
+                    for _, i, j, exists in (
+                        x for chunk in walk.chunks(bin) for x in bin.vectors(*chunk, lanes)
+                    ):
                         footprint = bin.footprint(i, j, map.width, map.height)
                         footprint.keep_rows(0, map.height, exists)
-                        taps.put(0, footprint.pixels())
-                        taps.project(source, 0, LANES, LANES, gradient)
+                        taps.put(0, source.entries(footprint.pixels()))
+                        taps.project(source, 0, lanes, lanes, gradient + at * stride)
                         slopes = [
-                            slope.to("float64") for slope in footprint.interpolate(taps.dots(0, LANES))[1:]
+                            slope.to("float64") for slope in footprint.interpolate(taps.dots(0, lanes))[1:]
                         ]
                         terms = [slope * factor for slope in slopes for factor in (1.0, i, j)]
                         for moment, term in zip(moments, terms, strict=True):
@@ -221,11 +188,12 @@ def box_gradients(roi_dtype: str) -> Body:
 
 
 def _write_stripe(
-    form: Form, band: int, planar: bool, out: Pointer, sums: Pointer, pixels: Value, map: Map
+    form: Form, band: int, planar: bool, out: Pointer, sums: Pointer, pixels: Value, map: Map, args: Any
 ) -> None:
     if not planar:
         for pixel in loop(0, pixels):
-            rows.copy_row(out + pixel * form.channels, sums + pixel * band, band, form.real)
+            write_row(out + pixel * form.channels, sums + pixel * band, band, args)
+        fence()
         return
     # A few planes at a time: a map's planes often share their cache sets.
     plane, side = map.height * map.width, rows.vector_lanes(form.real)
@@ -240,6 +208,7 @@ def _write_stripe(
                 count,
                 channels,
                 form.real,
+                is_wide(band, form.real),
             )
 
 
@@ -251,28 +220,32 @@ def scatter(form: Form, band: int, planar_gradient: bool, planar_features: bool)
         map, number = _read_map(args, level), task % bands
         sums, pixels = Pointer(args.sums, form.real) + worker * args.sums_per_worker, (end - top) * map.width
         sums.clear(pixels * band)
-        taps = Taps(form.filter.taps**2, _SAMPLES, band, form.real)
+        walk, target = Walk(form, band, planar_gradient, args, worker), Pixels(sums, band)
+        taps = Taps(form.filter.taps**2, walk.capacity, band, form.real)
         bounds = Pointer(args.bounds, "int64") + (level * args.images + image)
         for position in loop(bounds[0], bounds[1]):
             box = Pointer(args.order, "int64")[position]
             lattice = read_lattice(args.table, box)
-            weight = lattice.weight.to(form.real).spread(LANES)
             with when(
                 may_touch_rows(form, lattice, (0, 0), (lattice.across.length, lattice.down.length), top, end)
             ):
-                for bin, gradient in _bins(
-                    form, band, planar_gradient, False, args, worker, box, number * band, lattice
-                ):
-                    with when(may_touch_rows(form, lattice, bin.first, bin.counts, top, end)):
-                        for first, stop in _chunks(bin):
-                            for sample, i, j, exists in bin.vectors(first, stop):
-                                footprint = bin.footprint(i, j, map.width, map.height)
-                                footprint.keep_rows(top, end - top, exists)
-                                taps.put(sample - first, footprint.pixels(), footprint.weights(weight))
-                            taps.scatter(Pixels(sums, band), 0, stop - first, gradient, mostly_outside=True)
+                for first, count in walk.tiles():
+                    gradient, stride = walk.gradient_rows(walk.pooled(box, number), first, count)
+                    for at, bins in walk.batches(lattice, first, count):
+                        with when(
+                            (bins.count > 1)
+                            | may_touch_rows(form, lattice, bins.first, bins.counts, top, end)
+                        ):
+                            for chunk in walk.chunks(bins):
+                                walk.fill(taps, target, bins, chunk, map, top, end)
+                                for bin, start, stop in each_bin(bins, chunk):
+                                    row = gradient + (at + bin) * stride
+                                    if not planar_gradient:
+                                        (row + _PREFETCH_BINS * stride).prefetch(min(band, 128))
+                                    taps.scatter(target, start, stop, row, mostly_outside=True)
         out = Pointer(map.address, form.dtype) + (image * map.image_stride + number * map.band_stride)
         _write_stripe(
-            form, band, planar_features, out + top * map.width * map.pixel_stride, sums, pixels, map
+            form, band, planar_features, out + top * map.width * map.pixel_stride, sums, pixels, map, args
         )
 
     return body
@@ -289,6 +262,15 @@ def pack(dtype: str, real: str, band: int) -> Body:
         planes, packed = Pointer(args.planes, dtype) + start, Pointer(args.packed, real) + start
         for pixel in loop(first, end, PACK_PIXELS):
             count = minimum(end - pixel, PACK_PIXELS)
-            rows.transpose(packed + pixel * band, band, planes + pixel, args.pixels, band, count, real)
+            rows.transpose(
+                packed + pixel * band,
+                band,
+                planes + pixel,
+                args.pixels,
+                band,
+                count,
+                real,
+                is_wide(band, real),
+            )
 
     return body

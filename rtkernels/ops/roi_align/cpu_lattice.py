@@ -17,7 +17,6 @@ from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer
 from rtkernels.runtime.cpu.simd import Value, Variable, ceil, clamp, constant, floor, fma, loop, select, when
 
-LANES = 4  # a bin's samples at the usual sampling ratio
 _LOCALITY_PIXELS = 32  # boxes are visited in strips of this height, so that they share cached pixels
 
 
@@ -162,39 +161,56 @@ def prepare(form: Form) -> Body:
     return body
 
 
-class Bin:
-    """The samples of one bin that lie in the window."""
+def _divmod(whole: Value, divisor: Value) -> tuple[Value, Value]:
+    quotient = floor((whole + 0.5) / divisor)
+    return quotient, fma(quotient, -divisor, whole)
 
-    def __init__(self, form: Form, lattice: Lattice, row: Value, column: Value) -> None:
-        self.form, self.lattice = form, lattice
-        self.first, self.counts = [], []
-        for axis, index in ((lattice.across, column), (lattice.down, row)):
-            count, per_bin = axis.length.to("int64"), axis.per_bin.to("int64")
+
+class Bins:
+    """The samples of `count` bins in a row-major grid `width` across, each with as many slots as the next.
+
+    One bin alone has slots only for its samples in the window, however large the box.
+    """
+
+    def __init__(self, form: Form, lattice: Lattice, first: Value, count: Any, width: Value) -> None:
+        self.form, self.lattice, self.count, self.width = form, lattice, count, width
+        self.column, alone = first % width, constant(1, "int64") == count
+        self.first, self.counts = (
+            [],
+            [],
+        )  # of the first bin: its lattice column and row, and its slots along each
+        for axis, index in ((lattice.across, self.column), (lattice.down, first // width)):
+            length, per_bin = axis.length.to("int64"), axis.per_bin.to("int64")
             start = axis.shift.to("int64") + index * per_bin
-            self.first.append(clamp(start, 0, count))
-            self.counts.append(clamp(start + per_bin, 0, count) - self.first[-1])
-        self.samples = self.counts[0] * self.counts[1]
+            self.first.append(select(alone, clamp(start, 0, length), start))
+            self.counts.append(select(alone, clamp(start + per_bin, 0, length) - self.first[-1], per_bin))
+        self.slots_per_bin = self.counts[0] * self.counts[1]
+        self.slots = self.slots_per_bin * count
 
-    def vectors(self, first: Value, end: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """Yields each vector's first sample, its lattice columns and rows, and which lanes exist."""
-        real, lanes = self.form.real, constant(list(range(LANES)), self.form.real, LANES)
-        columns = self.counts[0].to(real)
-        # Integer division is slow, and only bins with very many samples start past the first.
+    def vectors(self, first: Value, end: Value, lanes: int) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """Yields each vector's first slot, its lattice columns and rows, and which lanes have a sample."""
+        real, lattice = self.form.real, self.lattice
+        numbers = constant(list(range(lanes)), real, lanes)
+        columns, rows, width = (x.to(real) for x in (*self.counts, self.width))
+        # Integer division is slow, and only a bin with very many samples starts past the first.
         row, column = Variable(constant(0, real)), Variable(constant(0, real))
         with when(first > 0):
             row.value, column.value = (first // self.counts[0]).to(real), (first % self.counts[0]).to(real)
-        for sample in loop(first, end, LANES):
-            unwrapped = lanes + (column.value + (sample - first))
-            wraps = floor((unwrapped + 0.5) / columns)
-            i, j = fma(wraps, -columns, unwrapped) + self.first[0], wraps + (row.value + self.first[1])
-            yield sample, i, j, lanes < (end - sample)
+        for slot in loop(first, end, lanes):
+            stacked_row, i = _divmod(numbers + (column.value + (slot - first)), columns)
+            bin, j = _divmod(stacked_row, rows)
+            down, across = _divmod(bin + self.column, width)
+            i = fma(across - self.column, columns, i) + self.first[0]
+            j = fma(down, rows, j) + (row.value + self.first[1])
+            inside = (i >= 0.0) & (j >= 0.0) & (i < lattice.across.length) & (j < lattice.down.length)
+            yield slot, i, j, inside & (numbers < (end - slot))
 
     def footprint(self, i: Value, j: Value, width: Value, height: Value) -> Footprint:
         lattice = self.lattice
         x = fma(i, lattice.across.step_x, fma(j, lattice.down.step_x, lattice.x))
         y = fma(i, lattice.across.step_y, fma(j, lattice.down.step_y, lattice.y))
         return Footprint(
-            self.form.filter, x, y, width.to("int32").spread(LANES), height.to("int32").spread(LANES)
+            self.form.filter, x, y, width.to("int32").spread(i.lanes), height.to("int32").spread(i.lanes)
         )
 
 

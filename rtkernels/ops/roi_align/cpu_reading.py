@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from rtkernels.ops.roi_align import cpu_kernels as kernels
-from rtkernels.ops.roi_align.cpu_boxes import Boxes, band_for, map_of
-from rtkernels.ops.roi_align.cpu_kernels import Map
+from rtkernels.ops.roi_align.cpu_boxes import Boxes, band_for, goes_past_cache, map_of
+from rtkernels.ops.roi_align.cpu_walk import MOST_STAGED, TILE_BINS, Map
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu.kernel import Address, CpuKernel
 from rtkernels.runtime.cpu.threads import tile_for
@@ -33,6 +33,8 @@ class Reading:
         """`pooled` is the output or its gradient. A `small` call takes its boxes as they come."""
         boxes, form, order = self.boxes, self.boxes.form, None
         self.pooled, self.moments = pooled, moments
+        stages = self.band <= MOST_STAGED and boxes.pooling.height * boxes.pooling.width <= TILE_BINS
+        self.past_cache = goes_past_cache([pooled], self.band) and (stages or not self.planar)
         if not small:
             order, starts = boxes.sorted_by("order")
             if self.planar:
@@ -57,6 +59,7 @@ class Reading:
             count,
             tile,
             first_band,
+            self.past_cache,
             self.moments,
         )
         kernel.run(boxes.host, bands * -(-count // tile), boxes.workers, arguments)

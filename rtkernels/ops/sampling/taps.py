@@ -124,7 +124,15 @@ class Taps:
             for slot in self._slots(sample):
                 source.at(self._pixels[slot], 0).prefetch(min(self.width, 128))
 
-    def gather(self, source: Pixels, start: Any, stop: Any, out: Pointer, accumulate: bool = False) -> None:
+    def gather(
+        self,
+        source: Pixels,
+        start: Any,
+        stop: Any,
+        out: Pointer,
+        accumulate: bool | Value = False,
+        past_cache: bool = False,
+    ) -> None:
         """out = the sum of weight * pixel over these samples."""
         for first, run in rows.blocks(self.width, self.real):
             sums = [Variable(constant(0, self.real, lanes)) for _, lanes in run]
@@ -140,24 +148,35 @@ class Taps:
                             part.value = fma(values, weight, part.value)
                     for total, part in zip(sums[at:], parts, strict=False):
                         total.value += part.value
-            for (offset, lanes), total in zip(run, sums, strict=True):
-                if accumulate:  # only now, so that a long sum is made of short ones and stays accurate
+            # Only now, so that a long sum is made of short ones and stays accurate.
+            with when(accumulate if isinstance(accumulate, Value) else constant(accumulate, "bool")):
+                for (offset, lanes), total in zip(run, sums, strict=True):
                     total.value += (out + first + offset).load(lanes)
-                out[first + offset] = total.value
+            for (offset, _), total in zip(run, sums, strict=True):
+                (out + first + offset).store(total.value, past_cache)
 
     def scatter(
-        self, target: Pixels, start: Any, stop: Any, gradient: Pointer, mostly_outside: bool = False
+        self,
+        target: Pixels,
+        start: Any,
+        stop: Any,
+        gradient: Pointer,
+        mostly_outside: bool = False,
+        by_tap: bool = False,
     ) -> None:
-        """pixel += weight * gradient, in table order."""
+        """pixel += weight * gradient, sample by sample; or `by_tap`, the first tap of each, and so on."""
         for first, run in rows.blocks(self.width, self.real):
             vectors = [(gradient + first + offset).load(lanes).to(self.real) for offset, lanes in run]
-            for sample in loop(start, stop):
-                for slot in self._slots(sample):
-                    index, weight = self._pixels[slot], self._weights[slot]
-                    with when(index >= 0 if mostly_outside else constant(1, "bool")):
-                        pixel = target.at(index, first, None if mostly_outside else self._nowhere)
-                        for (offset, lanes), vector in zip(run, vectors, strict=True):
-                            pixel[offset] = fma(vector, weight, (pixel + offset).load(lanes))
+            if by_tap:
+                slots = (at + tap * self.capacity for tap in loop(0, self.taps) for at in loop(start, stop))
+            else:
+                slots = (slot for sample in loop(start, stop) for slot in self._slots(sample))
+            for slot in slots:
+                index = self._pixels[slot]
+                with when(index >= 0 if mostly_outside else constant(1, "bool")):
+                    self._add(
+                        target.at(index, first, None if mostly_outside else self._nowhere), slot, run, vectors
+                    )
 
     def project(
         self,
@@ -196,6 +215,26 @@ class Taps:
                         [_product(self._read(source, slot + i, first, run), vectors[i]) for i in range(group)]
                     )
                     self._dots[slot] = (self._dots + slot).load(group) + sums
+
+    def project_and_scatter(self, source: Pixels, target: Pixels, group: int, gradient: Pointer) -> None:
+        """`project`, and `scatter` by tap, over the whole table.
+
+        They are interleaved, since one waits on the vector units and the other on its stores.
+        """
+        self._dots.clear(self.taps * self.capacity)
+        for first, run in rows.blocks(self.width, self.real):
+            vectors = [(gradient + first + offset).load(lanes).to(self.real) for offset, lanes in run]
+            for start in loop(0, self.taps * self.capacity, group):
+                products = []
+                for slot in (start + i for i in range(group)):
+                    products.append(_product(self._read(source, slot, first, run), vectors))
+                    self._add(target.at(self._pixels[slot], first, self._nowhere), slot, run, vectors)
+                self._dots[start] = (self._dots + start).load(group) + rows.sum_each(products)
+
+    def _add(self, pixel: Pointer, slot: Value, run: list[rows.Piece], vectors: list[Value]) -> None:
+        weight = self._weights[slot]
+        for (offset, lanes), vector in zip(run, vectors, strict=True):
+            pixel[offset] = fma(vector, weight, (pixel + offset).load(lanes))
 
     def dots(self, first: Any, lanes: int) -> list[Value]:
         return [(self._dots + first + tap * self.capacity).load(lanes) for tap in range(self.taps)]

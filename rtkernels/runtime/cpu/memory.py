@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from rtkernels.runtime.arrays import ITEMSIZE
+from rtkernels.runtime.arrays import ITEMSIZE, Array
 from rtkernels.runtime.cpu import simd, vectors
 from rtkernels.runtime.cpu.simd import Value, select
 
@@ -72,9 +72,10 @@ class Pointer:
         return _widen(loaded, self.dtype) if self.dtype in _HALVES else loaded
 
     def store(self, value: Value, past_cache: bool = False) -> None:
-        """`past_cache` spares reading the line first. It needs 16-byte alignment, and a `fence` later."""
+        """`past_cache` spares reading the line first. It needs an aligned vector, and a `fence` later."""
         value = _narrow(value.to("float32"), self.dtype) if self.dtype in _HALVES else value.to(self.dtype)
-        store = simd.builder.store(value.ir, self._typed(value.ir.type), align=16 if past_cache else 1)
+        align = min(64, (value.lanes or 1) * ITEMSIZE[self.dtype]) if past_cache else 1
+        store = simd.builder.store(value.ir, self._typed(value.ir.type), align=align)
         if past_cache:
             store.set_metadata("nontemporal", simd.builder.module.add_metadata([ir.IntType(32)(1)]))
 
@@ -95,6 +96,11 @@ class Pointer:
     def clear(self, count: Any) -> None:
         size = simd.constant(ITEMSIZE[self.dtype], "int64") * count
         cgutils.memset(simd.builder, self._typed(ir.IntType(8)), size.ir, 0)
+
+
+def in_whole_lines(array: Array, run: int) -> bool:
+    """Whether runs of so many elements fill cache lines, as stores past the cache must, or be slow."""
+    return array.address % 64 == 0 and run * array.itemsize % 64 == 0
 
 
 def fence() -> None:

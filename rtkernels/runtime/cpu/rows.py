@@ -91,9 +91,13 @@ def transpose(
     rows: Any,
     columns: Any,
     real: str,
+    wide: bool = False,
 ) -> None:
-    """destination[column, row] = source[row, column], in square tiles with scalar edges."""
-    side = min(vector_lanes(real), 8)
+    """destination[column, row] = source[row, column], in square tiles with scalar edges.
+
+    Tiles of 16 lose on short rows, whose edges grow, so only `wide` allows them.
+    """
+    side = vector_lanes(real) if wide else min(vector_lanes(real), 8)
     tiled_rows, tiled_columns = rows // side * side, columns // side * side
     for row in loop(0, tiled_rows, side):
         for column in loop(0, tiled_columns, side):

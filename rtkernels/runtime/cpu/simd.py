@@ -257,7 +257,7 @@ class Variable:
         builder.store(new.ir, self._slot)
 
 
-def loop(start: Any, stop: Any, step: int = 1) -> Iterator[Value]:
+def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
     """`range` at run time. Do not break out of it."""
     bounds = [x.to("int64") if isinstance(x, Value) else constant(x, "int64") for x in (start, stop, step)]
     with cgutils.for_range_slice(builder, *(bound.ir for bound in bounds)) as (index, _):

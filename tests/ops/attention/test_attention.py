@@ -171,6 +171,13 @@ def test_a_gradient_written_past_the_caches(monkeypatch, dtype, channels):
     assert_matches_reference(attend, [value.to(dtype), *samples])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_many_queries_written_past_the_caches(monkeypatch, dtype):
+    monkeypatch.setattr("rtkernels.ops.attention.cpu._CACHED_BYTES", 0)
+    value, *samples = attention_inputs(channels=64, queries=31)
+    assert_matches_reference(attend, [value.to(dtype), *samples])
+
+
 ENCODER_LEVELS = [(19, 14), (0, 3), (5, 35), (1, 1)]
 
 

@@ -207,6 +207,13 @@ def test_a_bad_gradient_reaches_only_its_bins_pixels(device, channels_last):
     torch.testing.assert_close(found.cpu(), expected.float(), equal_nan=True, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("size", [(7, 7), (9, 8)])
+def test_results_written_past_the_caches(monkeypatch, channels_last, size):
+    monkeypatch.setattr("rtkernels.ops.roi_align.cpu_boxes._CACHED_BYTES", 0)
+    assert_matches_reference(partial(pool, size=size), roi_inputs(channels=64, channels_last=channels_last))
+
+
 def test_no_channels(device):
     found = assert_matches_reference(pool, roi_inputs(device, channels=0))
     assert found[0].shape == (6, 0, 3, 2) and not any(x.any() for x in found)

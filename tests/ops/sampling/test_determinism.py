@@ -92,6 +92,9 @@ ON_THE_CPU = {
         attend_fused,
         partial(fused_inputs, queries=90, heads=4, points=1, channels=64),
     ),
+    # Few workers make all of a head's gradients in one walk, and many split it.
+    "many queries": (attend_fused, partial(fused_inputs, queries=70, heads=3, points=9, channels=64)),
+    "boxes": (pool, partial(roi_inputs, boxes=40, channels=64)),
 }
 
 

@@ -1,0 +1,18 @@
+"""Verifies the CPU kernels of every operator, and names the vectors that they got."""
+
+from rtkernels.runtime.cpu.vectors import VECTORS
+from rtkernels.testing.operators import records
+from rtkernels.testing.operators.attention import Attention
+from rtkernels.testing.operators.roi_align import RoIAlign
+from rtkernels.testing.verify import Verifier
+
+# Packed planes, samples that do not fill their vectors, and rows longer than any block of registers.
+cases = [
+    Attention(queries=60, channels=268, points=(9, 9), placement="borders"),
+    RoIAlign(boxes=9, channels=300, channels_last=True, placement="borders"),
+    RoIAlign(boxes=9, channels=64, channels_last=False, placement="borders"),
+]
+for record in records().values():
+    cases += record.examples[:1]
+failure = Verifier("cpu").first_failure(cases)
+print(failure or VECTORS.name)
