@@ -60,6 +60,23 @@ def stand_in(log, state):
     )
 
 
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_a_product_takes_strided_views_of_our_memory(monkeypatch, accumulate):
+    def ndarray(shape, dtype, memory, strides):
+        return np.ndarray(shape, dtype, memory, 0, strides)  # which refuses memory that is too short
+
+    cupy = stand_in([], SimpleNamespace(context=100))
+    vars(cupy).update(ndarray=ndarray, matmul=np.matmul)
+    cupy.cuda.UnownedMemory = lambda address, size, *_: (ctypes.c_char * size).from_address(address)
+    cupy.cuda.MemoryPointer = lambda memory, offset: memory
+    monkeypatch.setattr(cuda, "load_cupy", lambda: cupy)
+    monkeypatch.setattr(cuda, "_index", lambda device: 0)
+    out, left, right = (x[1:].transpose(1, 0, 2) for x in np.random.default_rng(0).random((3, 4, 2, 3)))
+    expected = left @ right + accumulate * out
+    cuda.multiply(*map(from_numpy, (out, left, right)), accumulate)
+    np.testing.assert_allclose(out, expected)
+
+
 def test_launches_go_to_the_hosts_device_and_stream(monkeypatch):
     log, state, out = [], SimpleNamespace(context=100), from_numpy(np.zeros(4, np.float32))
     monkeypatch.setattr(cuda, "load_cupy", lambda: stand_in(log, state))

@@ -79,6 +79,7 @@ BACKWARD = Operator(
     _infer_gradients,
     returns="Tensor[]",
     compute=_compute_gradients,
+    differentiable=("grad_output", *Gradients._fields),  # by torch/composed
     tuned_by=lambda _, *arguments: _kind(*arguments),
     replays=in_cuda,
 )

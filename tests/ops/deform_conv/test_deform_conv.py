@@ -56,6 +56,20 @@ def test_any_thread_count_gives_the_same_bits(monkeypatch, threads):
     oracle.assert_identical(found[1] + found[2], found[0] * 2)
 
 
+@pytest.mark.parametrize("modulated", [False, True])
+def test_second_and_forward_mode_derivatives(modulated):
+    steps = {"kernel": (2, 3), "stride": (2, 1), "padding": (0, 2), "dilation": (1, 2)}
+    call = DeformConv(dtype=torch.float64, groups=2, offset_groups=4, modulated=modulated, **steps).call()
+
+    def convolve(*leaves):
+        given = iter(leaves)
+        return call.map(lambda _: next(given)).run()
+
+    leaves = call.tracked().tensors()
+    assert torch.autograd.gradcheck(convolve, leaves, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(convolve, leaves, fast_mode=True)
+
+
 def test_only_the_inputs_are_kept_for_backward():
     call, kept = DeformConv().call().tracked(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
