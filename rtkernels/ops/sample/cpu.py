@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import blocks_for
 
 _CACHE_LINE = 64
+_TOUCHES_TO_PACK = 8  # of each pixel, by one task
+_MOST_PACKED = 2**24  # elements of a plane
 _LEAST_WORK_PER_TAP = 8  # in multiply-adds: a few channels cost as much as a vector of them
 
 
@@ -38,8 +41,24 @@ class _Work:
         self.pattern = Pattern(call.points if call.points <= capacity_for(form) else 0, steps)
         taps = self.rows * call.groups * call.points * form.taps
         self.workers = workers_for(taps * max(form.channels, _LEAST_WORK_PER_TAP), host.threads)
+        self.planes: Address = 0
         # Groups that share a cache line stay with one worker.
         self.together = blocks_for(_CACHE_LINE, form.channels * ITEMSIZE[form.real])
+
+    def pack(self, tiles: int) -> None:
+        """Chooses dense planes if they pay with `tiles` tasks to each, and are no more than the map has."""
+        call, planes = self.call, self.call.images * self.call.groups
+        pixels, touches = prod(call.sides), prod(call.rows[1:]) * call.points * call.form.taps
+        if (
+            not call.batch
+            and call.groups > 1
+            and self.together <= 2
+            and self.workers <= planes
+            and 0 < pixels * call.form.channels <= _MOST_PACKED
+            and touches >= _TOUCHES_TO_PACK * tiles * pixels
+        ):
+            self.pattern, self.together = self.pattern._replace(packed=True), 1
+            self.planes = self.host.scratch(self.workers * (pixels + 1) * call.form.channels, call.form.real)
 
     @property
     def blocks(self) -> int:
@@ -52,7 +71,7 @@ class _Work:
         axes = *enumerate(call.rows), (-3, call.groups)
         table = tuple([number for axis, size in axes for number in (size, *call.strides(axis))])
         arguments = Arguments(  # type: ignore[call-arg]
-            *(value, value.strides[0], rows),
+            *(value, value.strides[0], self.planes, rows),
             *[operand or 0 for operand in call.operands],
             *((call.parameters, call.parameters.strides[0]) if call.parameters else (0, 0)),
             *(_table(call.polynomials, call.form.real), call.batch or 0, _table(table, "int64")),
@@ -63,15 +82,24 @@ class _Work:
         )
         kernel.run(self.host, tasks, self.workers, arguments)
 
-    def read(self, kernel: CpuKernel, value: Array, rows: Array, *results: Address) -> None:
-        tile = tile_for(self.rows, self.blocks, self.workers)
-        self.run(kernel, self.blocks * blocks_for(self.rows, tile), tile, value, rows, *results)
+    def read(self, kernel: Callable[..., CpuKernel], value: Array, rows: Array, *results: Address) -> None:
+        planes, per_image = self.call.images * self.call.groups, prod(self.call.rows[1:])
+        tiles = 1 if planes >= 4 * self.workers else self.workers // gcd(planes, self.workers)  # even shares
+        if not (results and self.call.form.shared_points):
+            self.pack(tiles)
+        if self.pattern.packed:
+            tile = blocks_for(per_image, tiles)
+            tasks = planes * blocks_for(per_image, tile)
+        else:
+            tile = tile_for(self.rows, self.blocks, self.workers)
+            tasks = self.blocks * blocks_for(self.rows, tile)
+        self.run(kernel(self.call.form, self.pattern), tasks, tile, value, rows, *results)
 
 
 def gather(host: Host, call: Call, value: Array, out: Array) -> None:
     work = _Work(host, call)
     sums = out if work.pattern.points else host.zeros(out.shape, call.form.real)
-    work.read(kernels.gather(call.form, work.pattern), value, sums)
+    work.read(kernels.gather, value, sums)
     if sums is not out:
         host.copy(out, sums)
 
@@ -81,10 +109,12 @@ def scatter(host: Host, call: Call, grad_output: Array) -> Array:
     if call.batch:
         order = call.batch.numpy().argsort(kind="stable")
         by_image = [order, call.batch.numpy()[order].searchsorted(np.arange(call.images + 1))]
+    work.pack(1)
     # Each stripe works out every stencil, so there are only as many as it takes to occupy the workers.
     owners, side = call.images * work.blocks, call.sides[-1]
     layers = blocks_for(side, max(1, work.workers // owners))
-    sums = host.empty((call.images, prod(call.sides), call.groups, call.form.channels), call.form.real)
+    dtype = call.form.value_dtype if work.pattern.packed else call.form.real
+    sums = host.empty((call.images, prod(call.sides), call.groups, call.form.channels), dtype)
     kernel = kernels.scatter(call.form, work.pattern, layers < side)
     work.run(kernel, owners * blocks_for(side, layers), layers, sums, grad_output, *map(from_numpy, by_image))
     return sums
@@ -94,4 +124,4 @@ def project(host: Host, call: Call, value: Array, grad_output: Array, *results: 
     work = _Work(host, call)
     if call.form.shared_points:  # one task adds up their gradient
         work.together = call.groups
-    work.read(kernels.project(call.form, work.pattern), value, grad_output, *[x or 0 for x in results])
+    work.read(kernels.project, value, grad_output, *[x or 0 for x in results])

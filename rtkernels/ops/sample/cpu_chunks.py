@@ -23,6 +23,7 @@ _MOST_SAMPLES = 256
 class Arguments(NamedTuple):
     value: Address  # or its gradient
     image_stride: int
+    planes: Address  # with `Pattern.packed`, scratch for one plane for each worker
     rows: Address  # [rows, G, D]: the output, or its gradient
     points: Address
     weights: Address
@@ -53,6 +54,7 @@ class Pattern(NamedTuple):
 
     points: int  # 0 if a row has too many for one chunk
     steps: tuple[tuple[int, int], ...]  # the strides of P and N in the points, weights and origin
+    packed: bool = False  # a task works on a dense copy of one (image, group)
 
 
 def capacity_for(form: Form) -> int:
@@ -67,6 +69,14 @@ class Chunk(NamedTuple):
     image: Value
     first_point: Any
     points: Any  # of each row
+
+
+class Strided(NamedTuple):
+    """A chunk's rows in some array."""
+
+    first: Pointer
+    stride: Any
+    width: int
 
 
 def _move(to: Pointer, source: Pointer, count: Value, real: str, add: bool) -> None:
@@ -131,6 +141,8 @@ class Chunks:
             staged.clear(self.capacity * width)  # a chunk's last vector has spare lanes
         self._mean = (1.0 / simd.maximum(args.count, 1).to("float64")).to(form.real)
         self._weigh: list[Weigh] = []
+        self.at_once = self.capacity // pattern.points if pattern.points else 1  # rows in a chunk
+        self.sources: list[Strided] = []  # of the present chunk
 
     def each_group(self, block: Value) -> Iterator[Value]:
         args, filter = self.args, self.form.filter
@@ -160,7 +172,7 @@ class Chunks:
         return rest.value, [offset.value + first * self.table[i] for i, offset in enumerate(offsets, 1)]
 
     def _stage(self, chunk: Chunk, offsets: list[Value], strides: list[Value]) -> None:
-        args, points, real = self.args, self.pattern.points, self.form.real
+        args, points, real, self.sources = self.args, self.pattern.points, self.form.real, []
         for i, address in enumerate((args.points, args.weights, args.origin)):
             if not self.form.dtypes[i]:
                 continue
@@ -168,6 +180,7 @@ class Chunks:
             (per_point, per_axis), width = self.pattern.steps[i], self._widths[i]
             picks = [p * per_point + axis * per_axis for p in range(points or 1) for axis in range(width)]
             if points:
+                self.sources.append(Strided(source, strides[i], max(picks) + 1))
                 move_rows(staged, source, (len(picks), strides[i]), chunk.rows, picks, real)
             else:
                 move_rows(
@@ -183,14 +196,13 @@ class Chunks:
         """Stages these rows, a chunk at a time."""
         last_axis, points = self.table + (self.args.rank - 1) * 4, self.pattern.points
         length, strides = last_axis[0], [last_axis[i] for i in (1, 2, 3)]
-        at_once = self.capacity // points if points else 1
         for run in loop(first // length, (end + length - 1) // length):
             image, offsets = self._locate(run, group)
             start, stop = simd.maximum(first - run * length, 0), minimum(end - run * length, length)
-            for row in loop(start, stop, at_once):
+            for row in loop(start, stop, self.at_once):
                 for point in [0] if points else loop(0, self.args.count, self.capacity):
                     count = points or minimum(self.args.count - point, self.capacity)
-                    chunk = Chunk(run * length + row, minimum(stop - row, at_once), image, point, count)
+                    chunk = Chunk(run * length + row, minimum(stop - row, self.at_once), image, point, count)
                     self._stage(chunk, [a + row * b for a, b in zip(offsets, strides, strict=True)], strides)
                     yield chunk
 

@@ -2,48 +2,87 @@
 
 Gather and projection: a task is a tile of rows and a few groups, and any split will do. Scatter: a task owns
 some layers of one image's groups, and adds to them in the order of the samples, so it needs no atomics.
+
+One group's pixels lie G * D apart, and so fall in few cache sets. Where each is touched often, a task takes
+one (image, group) and works on a dense copy of that plane.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import reduce
+from math import gcd
 from operator import or_
 from typing import Any
 
 from rtkernels.ops.sample.call import Form
-from rtkernels.ops.sample.cpu_chunks import Arguments, Chunk, Chunks, Pattern, move_rows
-from rtkernels.ops.sampling.taps import Pixels, Taps, in_place
+from rtkernels.ops.sample.cpu_chunks import Arguments, Chunk, Chunks, Pattern, Strided, move_rows
+from rtkernels.ops.sampling.taps import PackedPixels, Pixels, Taps, in_place
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer, on_stack
-from rtkernels.runtime.cpu.simd import Value, Variable, constant, loop, minimum, when
+from rtkernels.runtime.cpu.simd import Value, Variable, constant, loop, minimum, select, when
+
+_PREFETCH_PIXELS, _PREFETCH_WIDTH = 32, 128
 
 
 class _Task(Chunks):
-    def __init__(self, form: Form, pattern: Pattern, args: Any, dtype: str, plain: bool = False) -> None:
+    def __init__(
+        self, form: Form, pattern: Pattern, args: Any, worker: Value, dtype: str, plain: bool = False
+    ) -> None:
         """`dtype` is the map's. With `plain`, the table holds pixel indices rather than addresses."""
         super().__init__(form, pattern, args)
         self.stride = self.groups * form.channels  # between pixels, and between rows of the output
-        self._map = Pointer(args.value, dtype)
-        self.pixels = (
-            Pixels(self._map, self.stride) if plain else in_place(self._map, self.stride, form.channels)
-        )
+        self.area, self._map = args.width * args.height * args.depth, Pointer(args.value, dtype)
+        if pattern.packed:  # after a spare pixel
+            plane = Pointer(args.planes, form.real) + (worker * (self.area + 1) + 1) * form.channels
+            rows.clear_row(plane + -form.channels, form.channels)
+            self.pixels: Pixels = PackedPixels(plane, form.channels)
+        else:
+            self.pixels = (
+                Pixels(self._map, self.stride) if plain else in_place(self._map, self.stride, form.channels)
+            )
         self.taps = Taps(form.taps, self.capacity, form.channels, form.real, self.pixels.entry)
 
-    def move_to(self, image: Value, group: Value, pixel: Any = 0) -> None:
-        offset = image * self.args.image_stride + group * self.form.channels + pixel * self.stride
-        self.pixels.first = self._map + offset
+    def map_of(self, image: Value, group: Value) -> Pointer:
+        return self._map + (image * self.args.image_stride + group * self.form.channels)
+
+    def each_pixel(self, image: Value, group: Value) -> Iterator[tuple[Pointer, Pointer]]:
+        """In the plane, and in the map."""
+        first, channels = self.map_of(image, group), self.form.channels
+        for pixel in loop(0, self.area):
+            (first + (pixel + _PREFETCH_PIXELS) * self.stride).prefetch(min(channels, _PREFETCH_WIDTH))
+            yield self.pixels.first + pixel * channels, first + pixel * self.stride
 
     def tile(self, task: Value) -> Iterator[tuple[Value, Chunk]]:
         """The groups and chunks of a task that reads the map."""
-        args = self.args
-        tiles = (args.all_rows + args.tile - 1) // args.tile
-        first = task % tiles * args.tile
-        for group in self.each_group(task // tiles):
-            for chunk in self.each(first, minimum(first + args.tile, args.all_rows), group):
-                self.move_to(chunk.image, group)
-                yield group, chunk
+        args, packed = self.args, self.pattern.packed
+        count = args.rows_per_image if packed else args.all_rows
+        tiles = (count + args.tile - 1) // args.tile
+        block, first = task // tiles, task % tiles * args.tile
+        image, block = (block // self.groups, block % self.groups) if packed else (0, block)
+        for group in self.each_group(block):
+            for own, source in self.each_pixel(image, group) if packed else ():
+                rows.copy_row(own, source, self.form.channels, self.form.real)
+            start, end = image * count + first, image * count + minimum(first + args.tile, count)
+            # Groups share their results' cache lines, so each starts at another row and wraps round.
+            middle = start + (end - start) * group // self.groups if packed else start
+            for half in loop(0, 1 + packed):
+                for chunk in self.each(
+                    select(half == 0, middle, start), select(half == 0, end, middle), group
+                ):
+                    if not packed:
+                        self.pixels.first = self.map_of(chunk.image, group)
+                    yield group, chunk
+
+    def prefetch(self, chunk: Chunk, row: Value, group: Value, *results: Strided) -> None:
+        """That row of the next chunk. One group's rows are too far apart for the hardware to foresee."""
+        own = Strided(self.channels(chunk.row, group), self.stride, self.form.channels)
+        for first, stride, width in (*self.sources, own, *results) if self.pattern.packed else ():
+            ahead = first + (row + self.at_once) * stride
+            ahead.prefetch(min(width, _PREFETCH_WIDTH))
+            if width & (width - 1):  # it may reach into one more line
+                (ahead + (width - 1)).prefetch(1)
 
     def channels(self, row: Value, group: Value, dtype: str = "") -> Pointer:
         first = Pointer(self.args.rows, dtype or self.form.value_dtype)
@@ -54,8 +93,8 @@ class _Task(Chunks):
 def gather(form: Form, pattern: Pattern) -> Body:
     """Rows that take several chunks are added to zeros, in the type of the sums."""
 
-    def body(number: Value, _: Value, args: Any) -> None:
-        task, whole = _Task(form, pattern, args, form.value_dtype), bool(pattern.points)
+    def body(number: Value, worker: Value, args: Any) -> None:
+        task, whole = _Task(form, pattern, args, worker, form.value_dtype), bool(pattern.points)
         for group, chunk in task.tile(number):
             for first in task.vectors(chunk):
                 stencil = task.stencil(first)
@@ -63,6 +102,7 @@ def gather(form: Form, pattern: Pattern) -> Body:
                     first, task.pixels.entries(stencil.pixels()), stencil.weights(task.weights(first))
                 )
             for row in loop(0, chunk.rows):
+                task.prefetch(chunk, row, group)
                 out = task.channels(chunk.row + row, group, "" if whole else form.real)
                 task.taps.gather(task.pixels, row * chunk.points, (row + 1) * chunk.points, out, not whole)
 
@@ -82,7 +122,7 @@ def _rows_of_image(args: Any, image: Value) -> Iterator[tuple[Value, Value]]:
 
 @cpu_kernel(Arguments)
 def scatter(form: Form, pattern: Pattern, striped: bool) -> Body:
-    """Unless `striped`, a task has all the layers."""
+    """Unless `striped`, a task has all the layers. The result is in the type of the sums, unless packed."""
 
     def add_chunk(task: _Task, chunk: Chunk, group: Value, top: Value, layers: Value) -> None:
         reached = Variable(constant(not striped, "bool", task.lanes))
@@ -94,11 +134,12 @@ def scatter(form: Form, pattern: Pattern, striped: bool) -> Body:
             task.taps.put(first, task.pixels.entries(stencil.pixels()), stencil.weights(task.weights(first)))
         with when(simd.fold(reached.value, or_)):
             for row in loop(0, chunk.rows):
+                task.prefetch(chunk, row, group)
                 samples = row * chunk.points, (row + 1) * chunk.points
                 task.taps.scatter(task.pixels, *samples, task.channels(chunk.row + row, group), striped)
 
-    def body(number: Value, _: Value, args: Any) -> None:
-        task = _Task(form, pattern, args, form.real, striped)
+    def body(number: Value, worker: Value, args: Any) -> None:
+        task = _Task(form, pattern, args, worker, form.value_dtype if pattern.packed else form.real, striped)
         *inner, side = (side.to("int64") for side in task.sides)
         stripes, blocks = (
             (side + args.tile - 1) // args.tile,
@@ -107,15 +148,19 @@ def scatter(form: Form, pattern: Pattern, striped: bool) -> Body:
         image, top = number // stripes // blocks, number % stripes * args.tile
         layers, per_layer = minimum(args.tile, side - top), reduce(Value.__mul__, inner, constant(1, "int64"))
         for group in task.each_group(number // stripes % blocks):
-            task.move_to(image, group, top * per_layer)
-            with when(task.groups == 1):
+            if not pattern.packed:
+                task.pixels.first = task.map_of(image, group) + top * per_layer * task.stride
+            dense = constant(1, "bool") if pattern.packed else task.groups == 1
+            with when(dense):
                 task.pixels.first.clear(layers * per_layer * form.channels)
-            with when(task.groups > 1):
+            with when(~dense):
                 for pixel in loop(0, layers * per_layer):
                     rows.clear_row(task.pixels.first + pixel * task.stride, form.channels)
             for first, end in _rows_of_image(args, image):
                 for chunk in task.each(first, end, group):
                     add_chunk(task, chunk, group, top, layers)
+            for own, target in task.each_pixel(image, group) if pattern.packed else ():
+                rows.copy_row(target, own, form.channels, form.real)
 
     return body
 
@@ -127,16 +172,17 @@ def _interleave(vectors: list[Value]) -> Value:
     return joined[[lane + axis * lanes for lane in range(lanes) for axis in range(len(vectors))]]
 
 
-def _store(
-    task: _Task, chunk: Chunk, address: Value, staged: Pointer, width: int, group: Value | None
-) -> None:
-    """Into [rows, G, P, width]. With no `group` there is one for all, which is added to."""
-    groups, points, real = 1 if group is None else task.groups, task.pattern.points, task.form.real
+def _result(task: _Task, chunk: Chunk, address: Value, width: int, group: Value | None) -> Strided:
+    """In [rows, G, P, width], with G = 1 if there is no `group`. In a part of a row, samples are rows."""
+    groups, points = 1 if group is None else task.groups, task.pattern.points
     sample = (chunk.row * groups + (0 if group is None else group)) * task.args.count + chunk.first_point
-    out, per_row = Pointer(address, real) + sample * width, (points or 1) * width
-    strides, count = ((groups * per_row, per_row), chunk.rows) if points else ((width, width), chunk.points)
-    with when(address != 0):
-        move_rows(out, staged, strides, count, [*range(per_row)], real, add=group is None)
+    first = Pointer(address, task.form.real) + sample * width
+    return Strided(first, groups * points * width, points * width) if points else Strided(first, width, width)
+
+
+def _store(task: _Task, chunk: Chunk, result: Strided, staged: Pointer, add: bool = False) -> None:
+    count, strides = chunk.rows if task.pattern.points else chunk.points, (result.stride, result.width)
+    move_rows(result.first, staged, strides, count, [*range(result.width)], task.form.real, add)
 
 
 def _add_by_row(task: _Task, chunk: Chunk, group: Value, by_parameter: list[Pointer]) -> None:
@@ -151,29 +197,41 @@ def _add_by_row(task: _Task, chunk: Chunk, group: Value, by_parameter: list[Poin
 
 @cpu_kernel(Arguments)
 def project(form: Form, pattern: Pattern) -> Body:
-    def body(number: Value, _: Value, args: Any) -> None:
-        task = _Task(form, pattern, args, form.value_dtype)
+    def body(number: Value, worker: Value, args: Any) -> None:
+        task = _Task(form, pattern, args, worker, form.value_dtype)
         axes, lanes, taps = task.axes, task.lanes, task.taps
         by_points, by_weights = on_stack(task.capacity * axes, form.real), on_stack(task.capacity, form.real)
         by_parameter = [on_stack(task.capacity, form.real) for _ in range(form.filter.parameters)]
         for group, chunk in task.tile(number):
 
-            def gradient_of(sample: Value, chunk: Chunk = chunk, group: Value = group) -> Pointer:
-                row = minimum(sample // pattern.points, chunk.rows - 1) if pattern.points else 0
-                return task.channels(chunk.row + row, group)
+            def rows_of(
+                first: Value, count: int, chunk: Chunk = chunk, group: Value = group
+            ) -> list[Pointer]:
+                alike = gcd(pattern.points, count)  # so many samples in turn are of one row
+                own = [(first + i) // (pattern.points or task.capacity) for i in range(0, count, alike)]
+                found = [task.channels(chunk.row + minimum(row, chunk.rows - 1), group) for row in own]
+                return [row for row in found for _ in range(alike)]
 
+            results = [
+                _result(task, chunk, args.first, axes, None if form.shared_points else group),
+                _result(task, chunk, args.second, 1, group),
+            ]
             for first in task.vectors(chunk):
                 taps.put(first, task.pixels.entries(task.stencil(first).pixels()))
             for first in task.vectors(chunk):
-                taps.project(task.pixels, first, lanes, min(lanes, 8), gradient_of)
+                for row in loop(first // chunk.points, (first + lanes) // chunk.points):
+                    task.prefetch(chunk, row, group, *results)
+                taps.project_each(task.pixels, first, lanes, rows_of)
             for first in task.vectors(chunk):
                 by_weights[first], *slopes = task.stencil(first).interpolate(taps.dots(first, lanes))
                 slopes = [slope * task.weights(first) for slope in slopes]
                 by_points[first * axes] = _interleave(slopes[:axes])
                 for terms, slope in zip(by_parameter, slopes[axes:], strict=True):
                     terms[first] = slope
-            _store(task, chunk, args.first, by_points, axes, None if form.shared_points else group)
-            _store(task, chunk, args.second, by_weights, 1, group)
+            with when(args.first != 0):
+                _store(task, chunk, results[0], by_points, form.shared_points)
+            with when(args.second != 0):
+                _store(task, chunk, results[1], by_weights)
             if by_parameter:
                 _add_by_row(task, chunk, group, by_parameter)
 

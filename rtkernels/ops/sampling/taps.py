@@ -184,12 +184,12 @@ class Taps:
         start: Any,
         count: int,
         group: int,
-        gradient: Pointer | Callable[[Value], Pointer],
+        gradient: Pointer,
         per_row: int | None = None,
     ) -> None:
         """Each tap's pixel . gradient, for `dots`. Works on whole groups of samples, a power of two.
 
-        With `per_row`, `gradient` has a row for every so many samples. Or it gives each sample's row.
+        With `per_row`, `gradient` has a row for every so many samples.
         """
         for tap in loop(0, self.taps):
             for sample in loop(0, count, group):
@@ -199,13 +199,10 @@ class Taps:
             return [(row + offset).load(lanes).to(self.real) for offset, lanes in run]
 
         for first, run in rows.blocks(self.width, self.real):
-            if isinstance(gradient, Pointer):
-                vectors = [load(gradient + first, run)] * group
+            vectors = [load(gradient + first, run)] * group
             for sample in loop(0, count, group):
-                if not isinstance(gradient, Pointer):
-                    vectors = [load(gradient(start + sample + i) + first, run) for i in range(group)]
                 for tap in loop(0, self.taps):
-                    if per_row and isinstance(gradient, Pointer):
+                    if per_row:
                         vectors = [
                             load(gradient + first + (sample + i) // per_row * self.width, run)
                             for i in range(group)
@@ -235,6 +232,28 @@ class Taps:
         weight = self._weights[slot]
         for (offset, lanes), vector in zip(run, vectors, strict=True):
             pixel[offset] = fma(vector, weight, (pixel + offset).load(lanes))
+
+    def project_each(
+        self, source: Pixels, start: Value, count: int, rows_of: Callable[[Value, int], list[Pointer]]
+    ) -> None:
+        """`project`, where `rows_of(sample, n)` gives the gradient's row for each of n samples from there on.
+
+        Two taps of half a vector of samples are summed together, so fewer rows are held in registers.
+        """
+        group, together = rows.vector_lanes(self.real) // 2, 2 - self.taps % 2
+        for sample in loop(start, start + count, group):
+            gradients = rows_of(sample, group)
+            for first, run in rows.blocks(self.width, self.real):
+                vectors = [[(row + first + at).load(n).to(self.real) for at, n in run] for row in gradients]
+                for tap in loop(0, self.taps, together):
+                    slots = [sample + (tap + i) * self.capacity for i in range(together)]
+                    reads = [(slot + i, own) for slot in slots for i, own in enumerate(vectors)]
+                    sums = rows.sum_each(
+                        [_product(self._read(source, at, first, run), own) for at, own in reads]
+                    )
+                    for i, slot in enumerate(slots):
+                        earlier = select(constant(0, "int64") == first, -0.0, (self._dots + slot).load(group))
+                        self._dots[slot] = sums[i * group : (i + 1) * group] + earlier
 
     def dots(self, first: Any, lanes: int) -> list[Value]:
         return [(self._dots + first + tap * self.capacity).load(lanes) for tap in range(self.taps)]
