@@ -44,7 +44,7 @@ def _library(array: Any) -> str | None:
     return None if isinstance(array, np.generic) else min(modules & {"torch", "numpy", "cupy"}, default=None)
 
 
-def integers(value: Any) -> tuple[int, ...] | None:
+def integers(value: Any) -> tuple[Any, ...] | None:
     """From an integer or a sequence of them. None for anything else. A compiler's symbols stay so."""
     try:
         return tuple(n if isinstance(n, torch.SymInt) else operator.index(n) for n in listed(value))
