@@ -18,6 +18,7 @@ from rtkernels.runtime.arrays import Array, from_numpy
 from rtkernels.runtime.cpu.kernel import Address
 from rtkernels.runtime.cpu.memory import in_whole_lines
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
+from rtkernels.runtime.cpu.vectors import VECTORS
 from rtkernels.runtime.host import Host
 
 # A plane is worth copying to a dense buffer once each pixel is touched about this often.
@@ -64,7 +65,10 @@ def _group_for(call: Call, lanes: int) -> int:
     samples, (_, pixels, heads, channels) = sum(call.form.points), call.value.shape
     if lanes % samples or pixels * heads * channels >= _MOST_PACKED:
         return 1
-    return math.gcd(heads, lanes // samples)
+    group = math.gcd(heads, lanes // samples)
+    if lanes == _LANES and group >= _WIDE_GROUP and VECTORS.size == 64:
+        return math.gcd(heads, 2 * group)  # which fills AVX-512's vector
+    return group
 
 
 def _goes_past_cache(array: Array, run: int) -> bool:

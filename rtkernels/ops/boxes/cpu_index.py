@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.ops.boxes.cpu_table import bits_of, set_bits, table_places
+from rtkernels.ops.boxes.cpu_table import bits_of, meet, set_bits
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer
@@ -112,11 +112,20 @@ def _enclosing(planes: Sequence[Any]) -> list[Any]:
     return above
 
 
-class Index:
-    """Of the table's shapes from `first` on that have bounds and an area. `labels` are in table order."""
+def is_one_crowd(planes: Any, top: int, bottom: int, labels: Any) -> bool:
+    """Whether, by a sample, shapes [top, bottom) meet so many later ones that a scan beats an index."""
+    ours, theirs = (
+        np.arange(top, bottom, 97)[:, None],
+        np.arange(bottom, planes.shape[1], planes.shape[1] // 256 + 1),
+    )
+    near = meet(planes[:4, ours], planes[:4, theirs])
+    return bool((near if labels is None else near & (labels[ours] == labels[theirs])).mean() > 1 / 4)
 
-    def __init__(self, host: Host, table: Array, count: int, first: int, labels: Any) -> None:
-        planes = table.numpy()[: 20 * table_places(count)].view(np.float32).reshape(5, -1)[:, :count]
+
+class Index:
+    """Of a table's shapes from `first` on that have bounds and an area. `labels` are in table order."""
+
+    def __init__(self, host: Host, planes: Any, first: int, labels: Any) -> None:
         places = first + np.flatnonzero(~np.isnan(planes[0, first:]) & ~np.isnan(planes[4, first:]))
         self.size = len(places)
         if not self.size:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rtkernels.ops.boxes.cpu_index import FAN, Index, Search
-from rtkernels.ops.boxes.cpu_table import LANES, TILE, Table, bits_of, lanes_from, meet, set_bits
+from rtkernels.ops.boxes.cpu_index import FAN, Index, Search, is_one_crowd
+from rtkernels.ops.boxes.cpu_table import LANES, TILE, Table, bits_of, lanes_from, meet, planes_of, set_bits
 from rtkernels.ops.boxes.rules import BOUNDS_SLACK
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu import simd
@@ -136,14 +136,16 @@ class _Winner:
 
     def suppress_queued(self, indexed: bool) -> None:
         table, queued, gone = self.table, self._queued.value, constant(math.nan, "float32")
-        winner = table.gather([self.row] * LANES)
+        winner, spare = table.gather([self.row] * LANES), on_stack(1, "float32")
         for start in loop(0, queued, LANES):
-            others = table.gather([self._queue[at] for at in lanes_from(start, queued)])
-            for lane in set_bits(bits_of(self.geometry.iou(winner, others) > self.given.cut)):
-                at = minimum(start + lane, queued - 1)
-                table.areas[self._queue[at]] = gone
-                if indexed:
-                    Pointer(self._marks[at], "float32").store(gone)
+            ats = lanes_from(start, queued)
+            places = [self._queue[at] for at in ats]
+            beaten = self.geometry.iou(winner, table.gather(places)) > self.given.cut
+            # The others' NaN goes to a spare word: a branch would be mispredicted, and writing their area
+            # back could undo another worker's suppression.
+            for lane, (at, place) in enumerate(zip(ats, places, strict=True)):
+                for address in [(table.areas + place).address, *([self._marks[at]] if indexed else [])]:
+                    Pointer(select(beaten[lane], address, spare.address), "float32").store(gone)
         self._queued.value = constant(0, "int64")
 
 
@@ -163,8 +165,8 @@ def scan(geometry: Geometry) -> Body:
                     keep[keep[0]] = order[row]
                 winner = _Winner(geometry, given, table, row, TILE)
                 for first, bounds, bits in table.words(winner.bounds, maximum(left, row + 1), right):
-                    with when(bits != 0):
-                        areas = (table.areas + first).load(bounds[0].lanes)
+                    areas = (table.areas + first).load(bounds[0].lanes)
+                    with when(bits & bits_of(areas >= 0.0) != 0):
                         for bit in set_bits(bits & bits_of(winner.could_suppress(bounds, areas, areas))):
                             winner.enqueue(first + bit)
                 winner.suppress_queued(indexed=False)
@@ -208,7 +210,9 @@ def sweep(host: Host, geometry: Any, table: Array, order: Any, labels: Array | N
         bottom = min(top + TILE, count)
         scan(geometry).run(host, 1, 1, Suppression(*shared, top, bottom, top))
         if index is None and kept[0] > _SCANS_PER_INDEX and count - bottom >= _LEAST_INDEXED:
-            index = Index(host, table, count, bottom, sorted_labels)
+            planes = planes_of(table, count)
+            if not is_one_crowd(planes, top, bottom, sorted_labels):
+                index = Index(host, planes, bottom, sorted_labels)
         if index is None and bottom < count:
             later = Suppression(*shared, top, bottom, bottom)
             scan(geometry).run(host, blocks_for(count - bottom, TILE), host.threads, later)

@@ -1,4 +1,4 @@
-"""Traced: a table of shapes with their upright bounds and areas, which rule out most pairs cheaply."""
+"""A table of shapes with their upright bounds and areas, which rule out most pairs cheaply."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from typing import Any
 
 from llvmlite import ir
 
+from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu import simd
 from rtkernels.runtime.cpu.memory import Pointer
 from rtkernels.runtime.cpu.simd import Value, Variable, loop, minimum, select
+from rtkernels.runtime.cpu.vectors import VECTORS
 
-LANES = 4  # pairs clipped at once
+LANES = 8 if VECTORS.size == 64 else 4  # pairs clipped at once
 WORD = 64  # bounds compared at once
 TILE = 2048  # most columns in a task: their bounds fill a first-level cache
 
@@ -24,6 +26,11 @@ def table_places(count: Any) -> Any:
 
 def table_bytes(count: int, fields: int) -> int:
     return table_places(count) * (5 * 4 + fields * 8)
+
+
+def planes_of(table: Array, count: int) -> Any:
+    """For the host: left, top, right, bottom and area, as a NumPy array [5, count]."""
+    return table.numpy()[: 20 * table_places(count)].view("float32").reshape(5, -1)[:, :count]
 
 
 def lanes_from(first: Value, stop: Value) -> list[Value]:
@@ -54,7 +61,7 @@ def set_bits(bits: Value) -> Iterator[Value]:
         word.value = word.value & (word.value - 1)
 
 
-def meet(ours: Sequence[Value], theirs: Sequence[Value]) -> Value:
+def meet(ours: Sequence[Any], theirs: Sequence[Any]) -> Any:
     """Bounds are left, top, right and bottom."""
     return (theirs[0] <= ours[2]) & (theirs[1] <= ours[3]) & (theirs[2] >= ours[0]) & (theirs[3] >= ours[1])
 

@@ -8,7 +8,7 @@ from box_cases import AWKWARD_PAIRS, exact_iou, greedy, lattice_boxes, random_bo
 
 import rtkernels
 from rtkernels import box_iou_rotated, nms_rotated
-from rtkernels.ops.boxes import cpu_nms, cuda, rules
+from rtkernels.ops.boxes import cpu_index, cpu_nms, cuda, rules
 from rtkernels.runtime import emulator, route
 from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.host import NumpyHost
@@ -66,11 +66,20 @@ def scene(kind, count):
 def test_the_spatial_index_changes_nothing(monkeypatch, kind):
     monkeypatch.setattr(cpu_nms, "_SCANS_PER_INDEX", 0)
     monkeypatch.setattr(cpu_nms, "_LEAST_INDEXED", 1)
+    monkeypatch.setattr(cpu_nms, "is_one_crowd", lambda *_: False)
     count = 2500 if kind == "crowded" else 4300
     boxes, scores = scene(kind, count), torch.randint(999, (count,)).float()
     ious, many = box_iou_rotated(boxes, boxes), torch.randint(-400, 400, (count,)) << 40
     for threshold, labels in [(0, None), (0.1, torch.randint(3, (count,))), (0.7, None), (-1, many)]:
         assert kept("cpu", boxes, scores, threshold, labels) == greedy(ious, scores, threshold, labels)
+
+
+def test_only_boxes_that_all_meet_are_one_crowd():
+    apart = torch.arange(5000.0) * 3 + torch.tensor([0.0, 0, 1, 1, 1])[:, None]
+    together = torch.tensor([0.0, 0, 1, 1, 1])[:, None].expand(5, 5000).numpy()
+    assert cpu_index.is_one_crowd(together, 0, 2048, None)
+    assert not cpu_index.is_one_crowd(together, 0, 2048, torch.arange(5000).numpy() % 31)
+    assert not cpu_index.is_one_crowd(apart.numpy(), 0, 2048, None)
 
 
 def test_the_index_may_be_left_with_nothing():
