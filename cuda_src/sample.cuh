@@ -86,6 +86,14 @@ struct Line {
   }
 };
 
+// array[tap], which stays in registers even if `tap` is not a constant.
+template <class T> DEVICE T pick(const T (&array)[TAPS], int tap) {
+  T found = array[0];
+#pragma unroll
+  for (int i = 1; i < TAPS; ++i) found = i == tap ? array[i] : found;
+  return found;
+}
+
 // A filtered number, and its derivatives.
 struct Filtered {
   real value = 0, by_axis[AXES] = {}, by_parameter[SOME_PARAMETERS] = {};
@@ -124,19 +132,21 @@ struct Stencil {
   DEVICE Filtered filter(Read read, unsigned pixel = 0, bool inside = true) const {
     const Line& line = lines[AXIS];
     Filtered sum;
-#pragma unroll
+    constexpr int AT_ONCE = AXIS == 2 && TAPS > 2 ? 1 : TAPS;  // the loads of all layers at once would spill
+#pragma unroll AT_ONCE
     for (int tap = 0; tap < TAPS; ++tap) {
-      const bool within = inside && line.index[tap] >= 0;
+      const int index = pick(line.index, tap);
+      const real weight = pick(line.weight, tap);
       Filtered part;
-      if constexpr (AXIS == 0) part.value = read(pixel + line.index[tap], within);
-      else part = filter<AXIS - 1>(read, pixel + line.index[tap], within);
-      sum.value += line.weight[tap] * part.value;
-      sum.by_axis[AXIS] += line.slope[tap] * part.value;
+      if constexpr (AXIS == 0) part.value = read(pixel + index, inside && index >= 0);
+      else part = filter<AXIS - 1>(read, pixel + index, inside && index >= 0);
+      sum.value += weight * part.value;
+      sum.by_axis[AXIS] += pick(line.slope, tap) * part.value;
 #pragma unroll
-      for (int axis = 0; axis < AXIS; ++axis) sum.by_axis[axis] += line.weight[tap] * part.by_axis[axis];
+      for (int axis = 0; axis < AXIS; ++axis) sum.by_axis[axis] += weight * part.by_axis[axis];
 #pragma unroll
       for (int i = 0; i < PARAMETERS; ++i)
-        sum.by_parameter[i] += line.by_parameter[i][tap] * part.value + line.weight[tap] * part.by_parameter[i];
+        sum.by_parameter[i] += pick(line.by_parameter[i], tap) * part.value + weight * part.by_parameter[i];
     }
     return sum;
   }

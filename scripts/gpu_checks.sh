@@ -15,7 +15,7 @@ python=${PYTHON:-python3}
 out=${OUT:-gpu-report}
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
-[[ $# == 0 ]] && set -- tests memcheck racecheck bench-{attention,roi,dcn,forms,boxes} tune
+[[ $# == 0 ]] && set -- tests memcheck racecheck bench-{attention,roi,sample,dcn,forms,boxes} tune
 for part in "$@"; do
   [[ $part =~ ^(tests|(tests|bench)-[a-z_]+|memcheck|racecheck|tune)$ ]] || {
     echo "Unknown part '$part'; expected tests, tests-FOLDER, memcheck, racecheck, bench-SUITE or tune." >&2

@@ -15,11 +15,13 @@ from rtkernels.ops.sample.cpu_chunks import Arguments, Pattern, capacity_for
 from rtkernels.ops.sample.rules import bad_image
 from rtkernels.runtime.arrays import ITEMSIZE, Array, from_numpy
 from rtkernels.runtime.cpu.kernel import Address, CpuKernel
+from rtkernels.runtime.cpu.memory import in_whole_lines
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import blocks_for
 
 _CACHE_LINE = 64
+_CACHED_BYTES = 4 << 20
 _TOUCHES_TO_PACK = 8  # of each pixel, by one task
 _MOST_PACKED = 2**24  # elements of a plane
 _LEAST_WORK_PER_TAP = 8  # in multiply-adds: a few channels cost as much as a vector of them
@@ -60,6 +62,17 @@ class _Work:
             self.pattern, self.together = self.pattern._replace(packed=True), 1
             self.planes = self.host.scratch(self.workers * (pixels + 1) * call.form.channels, call.form.real)
 
+    def fills(self, result: Array) -> None:
+        """Packed tasks write lines that are far apart. In a large result, reading them first is a waste."""
+        large = result.size * result.itemsize > _CACHED_BYTES
+        if (
+            self.pattern.packed
+            and self.pattern.points
+            and large
+            and in_whole_lines(result, self.call.form.channels)
+        ):
+            self.pattern = self.pattern._replace(past_cache=True)
+
     @property
     def blocks(self) -> int:
         return blocks_for(self.call.groups, self.together)
@@ -87,6 +100,8 @@ class _Work:
         tiles = 1 if planes >= 4 * self.workers else self.workers // gcd(planes, self.workers)  # even shares
         if not (results and self.call.form.shared_points):
             self.pack(tiles)
+        if not results:
+            self.fills(rows)
         if self.pattern.packed:
             tile = blocks_for(per_image, tiles)
             tasks = planes * blocks_for(per_image, tile)
@@ -115,6 +130,7 @@ def scatter(host: Host, call: Call, grad_output: Array) -> Array:
     layers = blocks_for(side, max(1, work.workers // owners))
     dtype = call.form.value_dtype if work.pattern.packed else call.form.real
     sums = host.empty((call.images, prod(call.sides), call.groups, call.form.channels), dtype)
+    work.fills(sums)
     kernel = kernels.scatter(call.form, work.pattern, layers < side)
     work.run(kernel, owners * blocks_for(side, layers), layers, sums, grad_output, *map(from_numpy, by_image))
     return sums

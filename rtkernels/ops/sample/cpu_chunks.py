@@ -55,6 +55,7 @@ class Pattern(NamedTuple):
     points: int  # 0 if a row has too many for one chunk
     steps: tuple[tuple[int, int], ...]  # the strides of P and N in the points, weights and origin
     packed: bool = False  # a task works on a dense copy of one (image, group)
+    past_cache: bool = False  # the result is too large to stay in the caches
 
 
 def capacity_for(form: Form) -> int:

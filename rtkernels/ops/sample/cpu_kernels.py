@@ -20,7 +20,7 @@ from rtkernels.ops.sample.cpu_chunks import Arguments, Chunk, Chunks, Pattern, S
 from rtkernels.ops.sampling.taps import PackedPixels, Pixels, Taps, in_place
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
-from rtkernels.runtime.cpu.memory import Pointer, on_stack
+from rtkernels.runtime.cpu.memory import Pointer, fence, on_stack
 from rtkernels.runtime.cpu.simd import Value, Variable, constant, loop, minimum, select, when
 
 _PREFETCH_PIXELS, _PREFETCH_WIDTH = 32, 128
@@ -47,11 +47,14 @@ class _Task(Chunks):
     def map_of(self, image: Value, group: Value) -> Pointer:
         return self._map + (image * self.args.image_stride + group * self.form.channels)
 
-    def each_pixel(self, image: Value, group: Value) -> Iterator[tuple[Pointer, Pointer]]:
+    def each_pixel(
+        self, image: Value, group: Value, prefetch: bool = True
+    ) -> Iterator[tuple[Pointer, Pointer]]:
         """In the plane, and in the map."""
         first, channels = self.map_of(image, group), self.form.channels
         for pixel in loop(0, self.area):
-            (first + (pixel + _PREFETCH_PIXELS) * self.stride).prefetch(min(channels, _PREFETCH_WIDTH))
+            if prefetch:
+                (first + (pixel + _PREFETCH_PIXELS) * self.stride).prefetch(min(channels, _PREFETCH_WIDTH))
             yield self.pixels.first + pixel * channels, first + pixel * self.stride
 
     def tile(self, task: Value) -> Iterator[tuple[Value, Chunk]]:
@@ -75,14 +78,16 @@ class _Task(Chunks):
                         self.pixels.first = self.map_of(chunk.image, group)
                     yield group, chunk
 
-    def prefetch(self, chunk: Chunk, row: Value, group: Value, *results: Strided) -> None:
+    def prefetch(self, chunk: Chunk, row: Value, *others: Strided) -> None:
         """That row of the next chunk. One group's rows are too far apart for the hardware to foresee."""
-        own = Strided(self.channels(chunk.row, group), self.stride, self.form.channels)
-        for first, stride, width in (*self.sources, own, *results) if self.pattern.packed else ():
+        for first, stride, width in (*self.sources, *others) if self.pattern.packed else ():
             ahead = first + (row + self.at_once) * stride
             ahead.prefetch(min(width, _PREFETCH_WIDTH))
             if width & (width - 1):  # it may reach into one more line
                 (ahead + (width - 1)).prefetch(1)
+
+    def rows_of(self, chunk: Chunk, group: Value) -> Strided:
+        return Strided(self.channels(chunk.row, group), self.stride, self.form.channels)
 
     def channels(self, row: Value, group: Value, dtype: str = "") -> Pointer:
         first = Pointer(self.args.rows, dtype or self.form.value_dtype)
@@ -102,9 +107,18 @@ def gather(form: Form, pattern: Pattern) -> Body:
                     first, task.pixels.entries(stencil.pixels()), stencil.weights(task.weights(first))
                 )
             for row in loop(0, chunk.rows):
-                task.prefetch(chunk, row, group)
+                task.prefetch(chunk, row, *[] if pattern.past_cache else [task.rows_of(chunk, group)])
                 out = task.channels(chunk.row + row, group, "" if whole else form.real)
-                task.taps.gather(task.pixels, row * chunk.points, (row + 1) * chunk.points, out, not whole)
+                task.taps.gather(
+                    task.pixels,
+                    row * chunk.points,
+                    (row + 1) * chunk.points,
+                    out,
+                    not whole,
+                    pattern.past_cache,
+                )
+        if pattern.past_cache:
+            fence()
 
     return body
 
@@ -134,9 +148,10 @@ def scatter(form: Form, pattern: Pattern, striped: bool) -> Body:
             task.taps.put(first, task.pixels.entries(stencil.pixels()), stencil.weights(task.weights(first)))
         with when(simd.fold(reached.value, or_)):
             for row in loop(0, chunk.rows):
-                task.prefetch(chunk, row, group)
+                task.prefetch(chunk, row, task.rows_of(chunk, group))
                 samples = row * chunk.points, (row + 1) * chunk.points
-                task.taps.scatter(task.pixels, *samples, task.channels(chunk.row + row, group), striped)
+                gradient = task.channels(chunk.row + row, group)
+                task.taps.scatter(task.pixels, *samples, gradient, striped, by_tap=form.taps == 8)
 
     def body(number: Value, worker: Value, args: Any) -> None:
         task = _Task(form, pattern, args, worker, form.value_dtype if pattern.packed else form.real, striped)
@@ -159,8 +174,12 @@ def scatter(form: Form, pattern: Pattern, striped: bool) -> Body:
             for first, end in _rows_of_image(args, image):
                 for chunk in task.each(first, end, group):
                     add_chunk(task, chunk, group, top, layers)
-            for own, target in task.each_pixel(image, group) if pattern.packed else ():
-                rows.copy_row(target, own, form.channels, form.real)
+            for own, target in (
+                task.each_pixel(image, group, not pattern.past_cache) if pattern.packed else ()
+            ):
+                rows.copy_row(target, own, form.channels, form.real, pattern.past_cache)
+        if pattern.past_cache:
+            fence()
 
     return body
 
@@ -204,7 +223,7 @@ def project(form: Form, pattern: Pattern) -> Body:
         by_parameter = [on_stack(task.capacity, form.real) for _ in range(form.filter.parameters)]
         for group, chunk in task.tile(number):
 
-            def rows_of(
+            def gradients_of(
                 first: Value, count: int, chunk: Chunk = chunk, group: Value = group
             ) -> list[Pointer]:
                 alike = gcd(pattern.points, count)  # so many samples in turn are of one row
@@ -220,8 +239,8 @@ def project(form: Form, pattern: Pattern) -> Body:
                 taps.put(first, task.pixels.entries(task.stencil(first).pixels()))
             for first in task.vectors(chunk):
                 for row in loop(first // chunk.points, (first + lanes) // chunk.points):
-                    task.prefetch(chunk, row, group, *results)
-                taps.project_each(task.pixels, first, lanes, rows_of)
+                    task.prefetch(chunk, row, task.rows_of(chunk, group), *results)
+                taps.project_each(task.pixels, first, lanes, gradients_of)
             for first in task.vectors(chunk):
                 by_weights[first], *slopes = task.stencil(first).interpolate(taps.dots(first, lanes))
                 slopes = [slope * task.weights(first) for slope in slopes]

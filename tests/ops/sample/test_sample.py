@@ -10,6 +10,7 @@ from oracle import assert_close, assert_identical
 from torch.nn.functional import grid_sample
 
 import rtkernels
+from rtkernels.ops.sample import cpu
 from rtkernels.runtime.cpu import threads as cpu_threads
 from rtkernels.testing.calls import Call
 from rtkernels.testing.operators import sample as record
@@ -88,9 +89,14 @@ def test_half_offsets_far_from_the_origin_stay_accurate(device):
 
 
 @pytest.mark.parametrize(
-    "case", [Sample(rows=300, images=1, dtype=torch.bfloat16), Sample(rows=90, batch=True, images=1)]
+    "case",
+    [
+        Sample(rows=300, images=1, dtype=torch.bfloat16, channels=32, space=(3, 4, 5)),
+        Sample(rows=90, batch=True, images=1),
+    ],
 )
 def test_dense_planes_and_stripes_give_the_same_bits(monkeypatch, threads, case):
+    monkeypatch.setattr(cpu, "_CACHED_BYTES", 0)
     monkeypatch.setattr(cpu_threads, "_WORK_PER_WORKER", 1)
     call, found = case.call(), []
     for count in (1, 2, 7):

@@ -19,6 +19,7 @@ FORMS = {
     "dcnv3": (form(16, LINEAR, "zeros zeros"), 90, ATOMIC),
     "volume": (form(32, LINEAR, "wrap reflect clamp", "bfloat16", "bfloat16"), 80, FIXED_POINT),
     "cubic warp": (form(3, CUBIC, "reflect reflect", "float16"), 75, ATOMIC),
+    "cubic volume": (form(32, CUBIC, "zeros zeros zeros"), 90, ATOMIC),
     "line": (form(71, NEAREST, "wrap", "float64", "float64"), 120, MEASURE),
 }
 
