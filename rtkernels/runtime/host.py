@@ -70,10 +70,13 @@ class Host:
         """CPU memory for a kernel's own use. For a small buffer, a framework's allocator is too slow."""
         size = count * ITEMSIZE[dtype]
         if size > _SMALL_BYTES:
-            return self.empty((count,), dtype)
+            return self._large_scratch(count, dtype)
         memory = _SmallBuffer()
         address = ctypes.addressof(memory)
         return Array(address + -address % _CACHE_LINE, (count,), (1,), dtype, CPU, memory)
+
+    def _large_scratch(self, count: int, dtype: str) -> Array:
+        return self.empty((count,), dtype)
 
     def perform(self, step: Callable[..., None], *arguments: Any) -> None:
         """Calls `step` with each `Array` replaced by its address.

@@ -82,6 +82,10 @@ class TorchHost(Host):
         tensor = memory.allocate(shape, strides, _DTYPES[dtype], gpu_of(self.device))
         return Array(tensor.data_ptr(), shape, strides, dtype, self.device, tensor)
 
+    def _large_scratch(self, count: int, dtype: str) -> Array:
+        tensor = memory.allocate((count,), (1,), _DTYPES[dtype], gpu_of(self.device), True)
+        return Array(tensor.data_ptr(), (count,), (1,), dtype, self.device, tensor)
+
     def zeros(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
         array = self.empty(shape, dtype, strides)
         array.owner.zero_()

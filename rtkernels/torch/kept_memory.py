@@ -74,8 +74,7 @@ def _block_of(size: int) -> _Block:
 
 def empty(shape: Shape, strides: Shape, dtype: torch.dtype, size: int) -> Tensor | None:
     """An uninitialised tensor of `size` bytes, or None where the caller should allocate as usual."""
-    # Autograd adds to a gradient in place only if nothing else refers to its storage, which saves more.
-    if size > _MOST_BYTES or private.may_be_in_backward() or not _lock.acquire(blocking=False):
+    if size > _MOST_BYTES or not _lock.acquire(blocking=False):
         return None
     try:
         return torch.empty(0, dtype=dtype, device="cpu").set_(_block_of(size).storage, 0, shape, strides)

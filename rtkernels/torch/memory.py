@@ -12,8 +12,10 @@ from rtkernels.runtime.host import HUGE_PAGE, prefer_huge_pages
 from rtkernels.torch import kept_memory, private
 
 
-def allocate(shape: Shape, strides: Shape, dtype: torch.dtype, gpu: int | None) -> Tensor:
-    """On the CPU if `gpu` is None."""
+def allocate(
+    shape: Shape, strides: Shape, dtype: torch.dtype, gpu: int | None, scratch: bool = False
+) -> Tensor:
+    """On the CPU if `gpu` is None. `scratch` is never a result."""
     if gpu is not None:
         if private.empty_on_current_gpu and gpu == private.current_gpu():
             return private.empty_on_current_gpu(shape, strides, dtype)
@@ -21,6 +23,8 @@ def allocate(shape: Shape, strides: Shape, dtype: torch.dtype, gpu: int | None) 
     size = prod(shape) * dtype.itemsize
     if (
         size >= kept_memory.LEAST_BYTES
+        # Autograd adds to a gradient in place only if nothing else refers to its storage, which saves more.
+        and (scratch or not private.may_be_in_backward())
         and (kept := kept_memory.empty(shape, strides, dtype, size)) is not None
     ):
         return kept

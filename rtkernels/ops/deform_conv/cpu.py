@@ -30,7 +30,7 @@ def _planes(host: Host, maps: Array, band: int, real: str, spare: int = 0) -> Ar
     images, channels, height, width = maps.shape
     pixels, bands = height * width, channels // band
     size, stretches = images * (pixels + 1) * channels, blocks_for(pixels, kernels.STRETCH) or 1
-    planes = host.empty((size + spare * band,), real)
+    planes = host.scratch(size + spare * band, real)
     if spare:
         planes.numpy()[size:] = 0
     arguments = kernels.Repacking(maps, *_strides(maps).values(), pixels, bands, band, stretches, planes)
@@ -105,11 +105,13 @@ def _sample_gradients(host: Host, call: Call, arguments: kernels.Convolution, ou
     _run(host, kernel, call, images * form.channels // band, scratch, arguments)
     for target, fields in ((out.offset, slice(2)), (out.mask, slice(2, 3))):
         if target:
-            sums = host.empty(target.shape, form.real)
+            direct = target.contiguous and target.dtype == form.real
+            sums = target if direct else host.empty(target.shape, form.real)
             parts = shares.numpy()[..., fields, : call.positions]
             with np.errstate(all="ignore"):
                 np.add.reduce(parts, 2, out=sums.numpy().reshape(parts[:, :, 0].shape))
-            host.copy(target, sums)
+            if not direct:
+                host.copy(target, sums)
 
 
 def _weight_gradient(host: Host, call: Call, arguments: kernels.Convolution, out: Array) -> None:
