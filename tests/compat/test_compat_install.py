@@ -134,3 +134,28 @@ def test_spawned_workers_inherit_it(tmp_path):
             check(2)
     """
     run_script(tmp_path, REAL_EXTENSIONS, script)
+
+
+def test_mmcv_1_is_mended_for_todays_torch(tmp_path):
+    # The two places as mmcv 1.7 reaches them. It cannot be installed beside mmcv-lite.
+    files = {
+        "mmcv/__init__.py": "",
+        "mmcv/parallel/_functions.py": "from torch.nn.parallel._functions import _get_stream",
+        "mmcv/parallel/distributed.py": """
+            from torch.nn.parallel import DistributedDataParallel
+
+            class MMDistributedDataParallel(DistributedDataParallel): ...
+        """,
+    }
+    script = """
+        from rtkernels.compat import install
+
+        install()
+        import torch
+        from mmcv.parallel import _functions, distributed
+
+        torch.cuda.Stream = lambda device: [device]
+        assert _functions._get_stream(1) == [1] and _functions._get_stream(0) is _functions._get_stream(0)
+        assert distributed.MMDistributedDataParallel._use_replicated_tensor_module is False
+    """
+    run_script(tmp_path, files, script)

@@ -83,16 +83,17 @@ def _maximum_backward(grad_output: Tensor, lattices: _Lattices, argmax: Tensor, 
     if not grad_output.numel():
         return
     winners = argmax.view(_INTEGERS[argmax.element_size()])
-    owners = torch.repeat_interleave(lattices.samples)
-    numbers = (
-        torch.arange(len(owners), device=owners.device)
-        - (lattices.samples.cumsum(0) - lattices.samples)[owners]
-    )
-    step = max(1, _BACKWARD_CHUNK // grad_output[0].numel())
-    for rows, number in zip(owners.split(step), numbers.split(step), strict=True):
-        grad = grad_output[rows].masked_fill_(winners[rows] != number.view(-1, 1, 1, 1), 0)
-        read = functools.partial(lattices.read, shifted=lattices.shifted(rows, number))
-        grad_input += gradients(read, grad, grad_input)[0]
+    sampled = lattices.samples.nonzero()[:, 0]
+    chunks = lattices.samples[sampled].cumsum(0) * grad_output[0].numel() // _BACKWARD_CHUNK
+    features = torch.zeros_like(grad_input, memory_format=torch.channels_last)
+    for rows in sampled.split(chunks.unique(return_counts=True)[1].tolist()) if len(sampled) else ():
+        counts = lattices.samples[rows]
+        starts, owners = counts.cumsum(0) - counts, torch.repeat_interleave(counts)
+        numbers = torch.arange(len(owners), device=owners.device) - starts[owners]
+        grad = grad_output.new_zeros(len(owners), *grad_output.shape[1:])
+        grad.scatter_(0, starts.view(-1, 1, 1, 1) + winners[rows], grad_output[rows])
+        read = functools.partial(lattices.read, shifted=lattices.shifted(rows[owners], numbers))
+        grad_input += gradients(read, grad, features)[0]
 
 
 @recordable

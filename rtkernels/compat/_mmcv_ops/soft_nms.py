@@ -15,7 +15,7 @@ from torch import Tensor
 from rtkernels.compat._mmcv_ops._shared import widened
 
 _NAIVE, _LINEAR = 0, 1
-_LEADERS = 192  # The best boxes, which a round compares with each other.
+_LEADERS = 128  # The best boxes, which a round compares with each other.
 
 
 def _columns(boxes: Tensor, offset: int) -> np.ndarray:
