@@ -79,7 +79,7 @@ def _dcnv3(device: str, training: bool) -> Contest:
     mask = normal(_GROUPS, _TAPS).softmax(4).flatten(3)
     inputs = normal(_GROUPS * _GROUP_CHANNELS), 2 * normal(_GROUPS * _TAPS * 2), mask
     call = Call("", inputs, differentiable=(0, 1, 2)).on(device)
-    arguments = *call.args, 3, 3, 1, 1, 1, 1, 1, 1, _GROUPS, _GROUP_CHANNELS, 1.0
+    arguments: Any = (*call.args, 3, 3, 1, 1, 1, 1, 1, 1, _GROUPS, _GROUP_CHANNELS, 1.0)
     incoming = incoming_gradient(call.args[0])
 
     def ours() -> Any:

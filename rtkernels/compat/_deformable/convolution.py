@@ -135,7 +135,7 @@ def deform_conv_backward_input(
 ) -> None:
     layer, weight = _v1_layer(*args, **kwargs), weight.detach()
     found = gradients(
-        CONVOLVE, lambda *x: layer.arguments(*x, weight, None, None), grad_output, input, offset
+        CONVOLVE, lambda x, shifts: layer.arguments(x, shifts, weight, None, None), grad_output, input, offset
     )
     grad_input += found[0]
     _write(grad_offset, found[1])

@@ -33,7 +33,8 @@ def _planes(host: Host, maps: Array, band: int, real: str, spare: int = 0) -> Ar
     planes = host.scratch(size + spare * band, real)
     if spare:
         planes.numpy()[size:] = 0
-    arguments = kernels.Repacking(maps, *_strides(maps).values(), pixels, bands, band, stretches, planes)
+    pixel_stride, channel_stride = _strides(maps).values()
+    arguments = kernels.Repacking(maps, pixel_stride, channel_stride, pixels, bands, band, stretches, planes)
     workers = workers_for(4 * size, host.threads)
     kernels.repack(maps.dtype, real).run(host, images * bands * stretches, workers, arguments)
     return planes

@@ -16,7 +16,8 @@ from rtkernels.torch.reference.pixels import widest_real
 
 def _convolve(call: Any, steps: Sequence[Sequence[int]], *tensors: Any) -> Tensor:
     real = widest_real(*[x for x in tensors if x is not None])
-    input, offset, weight, bias, mask = [x if x is None else x.to(real) for x in tensors]
+    widened: list[Any] = [x if x is None else x.to(real) for x in tensors]
+    input, offset, weight, bias, mask = widened
     (stride, padding, dilation), kernel, sides = steps, weight.shape[2:], offset.shape[2:]
     i, j, y, x = torch.meshgrid(
         *[torch.arange(n, device=input.device) for n in (*kernel, *sides)], indexing="ij"
