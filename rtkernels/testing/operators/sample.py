@@ -173,7 +173,7 @@ def grid_sample_form(value: Tensor, points: Tensor, weights: Tensor, origin: Ten
     images, *space, groups, _ = value.shape
     grid = (origin + points + 0.5) * (2 / points.new_tensor(space[::-1])) - 1
     grid, weights = grid.flatten(1, -4).transpose(1, 2).flatten(0, 1), weights.flatten(1, -3).transpose(1, 2)
-    maps = value.flatten(-2).movedim(-1, 1).reshape(images * groups, -1, *space)
+    maps = value.flatten(-2).movedim(-1, 1).reshape(images * groups, -1, *space).contiguous()
     samples = grid_sample(
         maps, (grid if len(space) == 2 else grid[:, None]).to(maps.dtype), align_corners=False
     )
