@@ -63,7 +63,11 @@ def register(operator: Operator) -> None:
     def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
         found = autograd.gradients(ctx, call_on, incoming[0] if "[" in operator.returns else incoming)
         by_argument = zip(operator.kinds, operator.join(ctx.call[2], found), strict=True)
-        return *[x if kind.startswith("Tensor") else None for kind, x in by_argument], None
+        # Where there are lists of tensors, torch takes any empty list for one, and wants as much back.
+        lists = "Tensor[]" in (*operator.kinds, operator.returns)
+        return *[
+            x if kind.startswith("Tensor") else [] if lists and x == () else None for kind, x in by_argument
+        ], None
 
     def vmap(info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
         route, settings, tensors = split(arguments)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import rtkernels
 from rtkernels import lab
-from rtkernels.torch import replay
+from rtkernels.torch import replay, shortcut
 
 
 def penalty(function, inputs):
@@ -27,6 +27,12 @@ def test_a_gradient_penalty_under_checkpointing(device):
     inputs = attention_inputs(device)
     found = penalty(lambda *x: checkpoint(attend, *x, use_reentrant=False), inputs)
     assert_close([x.cpu() for x in found], by_the_reference(attend, inputs))
+
+
+def test_a_gradient_penalty_through_the_dispatcher(monkeypatch):
+    monkeypatch.setattr(shortcut, "ENABLED", False)
+    for function, inputs in ((attend, attention_inputs()), (pool, roi_inputs())):
+        assert_close(penalty(function, inputs), by_the_reference(function, inputs))
 
 
 def test_one_tensor_in_two_places():
@@ -79,3 +85,25 @@ def test_under_a_sampler_they_are_refused():
             penalty(attend, inputs)
         with pytest.raises(NotImplementedError, match="under a Sampler or Variant"):
             torch.func.jvp(lambda x: attend(x, *others), (value,), (value,))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_forward_mode_needs_no_autograd_around_it(mode):
+    def tangent(*inputs):
+        return torch.func.jvp(attend, inputs, tuple(x.flip(0) for x in inputs))[1]
+
+    inputs = attention_inputs()
+    with mode():
+        found = tangent(*inputs)
+    with rtkernels.backend("reference"):
+        assert_close([found], [tangent(*[x.double() for x in inputs])])
+
+
+def test_a_half_value_has_a_half_tangent():
+    value, locations, weights = attention_inputs()
+    value, direction = value.bfloat16(), torch.randn_like(locations)
+    _, found = torch.func.jvp(lambda x: attend(value, x, weights), (locations,), (direction,))
+    with rtkernels.backend("reference"):
+        _, expected = torch.func.jvp(lambda x: attend(value.float(), x, weights), (locations,), (direction,))
+    assert found.dtype == torch.bfloat16
+    assert_close([found], [expected])

@@ -76,7 +76,8 @@ def _project_gradients(
     backward.expect_built_in()
     where, given, terms = Where(*arguments), iter(incoming), []
     needs = _needs(backward, where)
-    by_points, by_weights = (next(given) if want else None for want in wanted[:2])
+    by_points: Any = next(given) if wanted[0] else None
+    by_weights = next(given) if wanted[1] else None
     if by_weights is not None:
         terms.append(
             _partials(backward, needs - {"weights"}, grad_output, value, where._replace(weights=by_weights))

@@ -83,15 +83,34 @@ class _Work:
         call = self.call
         axes = *enumerate(call.rows), (-3, call.groups)
         table = tuple([number for axis, size in axes for number in (size, *call.strides(axis))])
-        arguments = Arguments(  # type: ignore[call-arg]
-            *(value, value.strides[0], self.planes, rows),
-            *[operand or 0 for operand in call.operands],
-            *((call.parameters, call.parameters.strides[0]) if call.parameters else (0, 0)),
-            *(_table(call.polynomials, call.form.real), call.batch or 0, _table(table, "int64")),
-            *(len(call.rows), prod(call.rows[1:]), self.rows, call.points),
-            *(*call.sides, 1, 1)[:3],
-            *(self.together, tile),
-            *(*more, 0, 0, 0)[:3],
+        width, height, depth = (*call.sides, 1, 1)[:3]
+        points, weights, origin = (operand or 0 for operand in call.operands)
+        first, second, third = (*more, 0, 0, 0)[:3]
+        arguments = Arguments(
+            value=value,
+            image_stride=value.strides[0],
+            planes=self.planes,
+            rows=rows,
+            points=points,
+            weights=weights,
+            origin=origin,
+            parameters=call.parameters or 0,
+            parameter_stride=call.parameters.strides[0] if call.parameters else 0,
+            polynomials=_table(call.polynomials, call.form.real),
+            batch=call.batch or 0,
+            table=_table(table, "int64"),
+            rank=len(call.rows),
+            rows_per_image=prod(call.rows[1:]),
+            all_rows=self.rows,
+            points_per_row=call.points,
+            width=width,
+            height=height,
+            depth=depth,
+            together=self.together,
+            tile=tile,
+            first=first,
+            second=second,
+            third=third,
         )
         kernel.run(self.host, tasks, self.workers, arguments)
 

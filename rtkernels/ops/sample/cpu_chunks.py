@@ -36,7 +36,7 @@ class Arguments(NamedTuple):
     rank: int
     rows_per_image: int
     all_rows: int
-    count: int  # P
+    points_per_row: int
     width: int
     height: int
     depth: int
@@ -140,7 +140,7 @@ class Chunks:
         self._staged = [on_stack(self.capacity * width, form.real) for width in self._widths]
         for staged, width in zip(self._staged, self._widths, strict=True):
             staged.clear(self.capacity * width)  # a chunk's last vector has spare lanes
-        self._mean = (1.0 / simd.maximum(args.count, 1).to("float64")).to(form.real)
+        self._mean = (1.0 / simd.maximum(args.points_per_row, 1).to("float64")).to(form.real)
         self._weigh: list[Weigh] = []
         self.at_once = self.capacity // pattern.points if pattern.points else 1  # rows in a chunk
         self.sources: list[Strided] = []  # of the present chunk
@@ -201,8 +201,8 @@ class Chunks:
             image, offsets = self._locate(run, group)
             start, stop = simd.maximum(first - run * length, 0), minimum(end - run * length, length)
             for row in loop(start, stop, self.at_once):
-                for point in [0] if points else loop(0, self.args.count, self.capacity):
-                    count = points or minimum(self.args.count - point, self.capacity)
+                for point in [0] if points else loop(0, self.args.points_per_row, self.capacity):
+                    count = points or minimum(self.args.points_per_row - point, self.capacity)
                     chunk = Chunk(run * length + row, minimum(stop - row, self.at_once), image, point, count)
                     self._stage(chunk, [a + row * b for a, b in zip(offsets, strides, strict=True)], strides)
                     yield chunk

@@ -48,7 +48,7 @@ class _Task(Chunks):
         return self._map + (image * self.args.image_stride + group * self.form.channels)
 
     def each_pixel(
-        self, image: Value, group: Value, prefetch: bool = True
+        self, image: Any, group: Value, prefetch: bool = True
     ) -> Iterator[tuple[Pointer, Pointer]]:
         """In the plane, and in the map."""
         first, channels = self.map_of(image, group), self.form.channels
@@ -194,7 +194,9 @@ def _interleave(vectors: list[Value]) -> Value:
 def _result(task: _Task, chunk: Chunk, address: Value, width: int, group: Value | None) -> Strided:
     """In [rows, G, P, width], with G = 1 if there is no `group`. In a part of a row, samples are rows."""
     groups, points = 1 if group is None else task.groups, task.pattern.points
-    sample = (chunk.row * groups + (0 if group is None else group)) * task.args.count + chunk.first_point
+    sample = (
+        chunk.row * groups + (0 if group is None else group)
+    ) * task.args.points_per_row + chunk.first_point
     first = Pointer(address, task.form.real) + sample * width
     return Strided(first, groups * points * width, points * width) if points else Strided(first, width, width)
 

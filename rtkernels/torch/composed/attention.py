@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -40,7 +41,7 @@ def _attend(
     total: Any = 0
     by_level = levels, planes, locations.split([*points], 3), weights.split([*points], 3)
     for sides, plane, own, own_weights in zip(*by_level, strict=True):
-        positions = own * own.new_tensor(sides[::-1]) - shift
+        positions = own * torch.tensor(sides[::-1], dtype=real, device=own.device) - shift
         total = total + call(
             GATHER, plane.unflatten(1, sides), positions, own_weights, None, None, None, *reading, ()
         )
@@ -60,9 +61,8 @@ def _gradients(
 def ms_deform_attn_backward(call: Any, grad_output: Tensor, needs: Sequence[bool], *arguments: Any) -> Any:
     value, shapes, sizes, locations, weights, points, method = arguments
     levels = level_sizes(value, shapes, sizes)
-    return _gradients(
-        lambda *x: _attend(call, levels, *x, points, method), grad_output, needs, value, locations, weights
-    )
+    attend = partial(_attend, call, levels, points=points, method=method)
+    return _gradients(attend, grad_output, needs, value, locations, weights)
 
 
 def ms_deform_attn_fused_backward(

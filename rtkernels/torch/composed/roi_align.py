@@ -39,7 +39,7 @@ def _pool(call: Any, features: Sequence[Tensor], rois: Tensor, pooling: Pooling)
     image, *box, angle = torch.where(sound[:, None], rois, 0).unbind(1)
     ratio = (box[2] * box[3]).detach().clamp(min=0).sqrt() / pooling.finest_scale + 1e-6
     level = ratio.log2().floor().clamp(0, len(features) - 1).long()
-    scale = rois.new_tensor(pooling.scales).gather(0, level)
+    scale = torch.tensor(pooling.scales, dtype=rois.dtype, device=rois.device).gather(0, level)
     cx, cy = (x * scale - (0.5 if pooling.aligned else 0) for x in box[:2])
     width, height = (x * scale if pooling.aligned else (x * scale).clamp(min=1) for x in box[2:])
 

@@ -45,7 +45,8 @@ def sample(value: Tensor, *arguments: Any) -> Tensor:
     def weigh(fraction: Tensor) -> Any:
         return (filter.reference or _WEIGHTS[where.method])(fraction, *parameters)
 
-    axes = [[*axis_taps(x, *both, weigh)] for x, *both in zip(points.unbind(-1), sides, borders, strict=True)]
+    by_axis = zip(points.unbind(-1), sides, borders, strict=True)
+    axes = [[*axis_taps(x, side, border, weigh)] for x, side, border in by_axis]
 
     # Outside reads an appended zero: multiplying by a mask would let a NaN through.
     pixels = value.to(real).flatten(1, -3)
@@ -57,6 +58,6 @@ def sample(value: Tensor, *arguments: Any) -> Tensor:
         indices, insides, factors = zip(*taps, strict=True)
         pixel: Any = sum(index * prod(sides[:axis]) for axis, index in enumerate(indices))
         pixel = torch.where(torch.stack(insides).all(0), pixel, prod(sides))
-        samples = samples + pixels[image, pixel, group] * prod(factors)[..., None]
+        samples = samples + pixels[image, pixel, group] * prod(x[..., None] for x in factors)
     weights = 1 / max(points.shape[-2], 1) if where.weights is None else where.weights.to(real)[..., None]
     return (samples * weights).sum(-2).to(value.dtype).contiguous()
