@@ -56,7 +56,7 @@ def roi_pool_forward(
 def roi_pool_backward(
     grad_output: Tensor, rois: Tensor, argmax: Tensor, grad_input: Tensor, **_: Any
 ) -> None:
-    _, channels, height, width = grad_input.shape
+    channels, height, width = grad_input.shape[1:]
     planes = rois[:, :1].long() * channels + torch.arange(channels, device=rois.device)
     places = planes[..., None, None] * (height * width) + argmax.clamp(min=0)
     grad = widened(grad_output).masked_fill(argmax < 0, 0)

@@ -55,7 +55,7 @@ def _settle(
         settled.append(waiting[~waits])
         waiting = waiting[waits]
         _, lowered, ious = _overlaps(live.compress(~waits, 1), live.compress(waits, 1))
-        np.multiply.at(scores, waiting[lowered], decay(ious))
+        np.multiply.at(scores, waiting[lowered], decay(ious).astype(scores.dtype))
         waiting = waiting[scores[waiting] >= least]
     kept = np.sort(np.concatenate(settled))
     return kept[np.argsort(-scores[kept], kind="stable")]
@@ -77,10 +77,11 @@ def softnms(
             return 1 - (ious >= iou_threshold) * (ious if method == _LINEAR else np.ones_like(ious))
         return np.exp(ious * ious / -sigma)
 
-    lowered = widened(scores.detach()).numpy().copy()
+    # In float64, so that the order in which a score is lowered does not show in the result.
+    lowered = scores.detach().double().numpy().copy()
     kept = _settle(_columns(boxes, offset), lowered, decay, min_score)
     if len(lowered) and not len(kept):
-        kept = lowered.argmax(keepdims=True)  # mmcv keeps the best box whatever its score.
+        kept = np.array([lowered.argmax()])  # mmcv keeps the best box whatever its score.
     indices = torch.from_numpy(kept)
     dets[: len(kept), :4] = boxes.detach()[indices]
     dets[: len(kept), 4] = torch.from_numpy(lowered[kept])
