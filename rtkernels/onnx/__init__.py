@@ -16,7 +16,8 @@ __all__ = ["convert", "export_as", "get_onnxruntime_op_path"]
 def get_onnxruntime_op_path() -> str:
     """The path to pass to `onnxruntime.SessionOptions.register_custom_ops_library`.
 
-    A session with it runs the custom nodes of mmcv and mmdeploy on our CPU kernels. The path is valid only
+    A session with it runs the custom nodes of mmcv and mmdeploy, and TensorRT's attention plug-in,
+    on our CPU kernels. The path is valid only
     in this process and those forked from it.
 
     Raises:

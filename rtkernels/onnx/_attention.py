@@ -1,8 +1,9 @@
-"""Deformable attention as ONNX nodes: standard ones, or mmdeploy's custom one."""
+"""Deformable attention as ONNX nodes: standard ones, mmdeploy's custom one, or TensorRT's plug-in."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rtkernels.onnx._form import CUSTOM_FORMS
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from rtkernels.onnx._graph import Value
 
 OP_TYPE = "MMCVMultiScaleDeformableAttention"
+TENSORRT_DOMAIN, TENSORRT_OP_TYPE = "trt.plugins", "MultiscaleDeformableAttnPlugin_TRT"
 _OUTSIDE = -2  # as a pixel coordinate or as a location, neither neighbour is on the level
 
 
@@ -29,7 +31,7 @@ def attention(
     shapes = shapes.cast("int64")
     areas = shapes.take(0, axis=1) * shapes.take(1, axis=1)
     if starts is None:
-        starts = graph.op("CumSum", areas, graph.value(0), exclusive=1)
+        starts = areas.sums_before()
         misfit = ~areas.sum().equals(value.size(1))
     else:
         starts = starts.cast("int64")
@@ -37,14 +39,17 @@ def attention(
     starts = starts + graph.zero_unless(misfit, "spatial_shapes_do_not_fit_value")
 
     operands = value.cast(dtype), shapes, starts, locations.cast(dtype), weights.cast(dtype)
-    if graph.form in CUSTOM_FORMS and method == "bilinear":
+    if graph.form in (*CUSTOM_FORMS, "tensorrt") and method == "bilinear":
         return _custom_node(*operands, points_per_level).cast(value.dtype)
+    if _suits_grid_sample(locations, method) and dtype == "float32":
+        return _grid_sample(*operands).cast(value.dtype)
     return _standard_nodes(*operands, points_per_level, method).cast(value.dtype)
 
 
 def fused_attention(value: Value, shapes: Value, reference: Value, offsets: Value, logits: Value) -> Value:
     """`ms_deform_attn_fused`."""
     graph, dtype = value.graph, working_dtype(value, reference, offsets, logits)
+    layout = offsets.example_shape
     reference, offsets = reference.cast(dtype).unsqueeze(2, 4), offsets.cast(dtype)
     # Points or boxes is settled in the graph, because a traced model doesn't always know its last size.
     per_box = (
@@ -53,7 +58,7 @@ def fused_attention(value: Value, shapes: Value, reference: Value, offsets: Valu
     per_pixel = 1 / shapes.cast(dtype).take([1, 0], axis=1).unsqueeze(1)
     locations = reference.take([0, 1], axis=5) + offsets * per_box.where(reference.size(5) > 2, per_pixel)
     weights = logits.cast(dtype).apply("Softmax", axis=3).reshape(*(offsets.size(i) for i in range(5)))
-    return attention(value, shapes, locations, weights)
+    return attention(value, shapes, replace(locations, example_shape=layout), weights)
 
 
 def _custom_node(
@@ -69,9 +74,35 @@ def _custom_node(
         used = graph.value([[i < count for i in range(max(counts))] for count in counts], "bool")
         locations = locations.take(slots, axis=3).where(used.unsqueeze(2), _OUTSIDE)
         weights = weights.take(slots, axis=3).where(used, 0)
+    if graph.form == "tensorrt":
+        inputs = [value, shapes.cast("int32"), starts.cast("int32"), locations, weights]
+        plugin = {"plugin_version": "1", "plugin_namespace": ""}
+        heads = graph.custom_op(TENSORRT_DOMAIN, TENSORRT_OP_TYPE, inputs, [None] * 4, **plugin)
+        return heads.reshape(value.size(0), locations.size(1), value.size(2) * value.size(3))
     return graph.custom_op(
         "mmdeploy", OP_TYPE, [value, shapes, starts, locations, weights], [None] * 3, im2col_step=64
     )
+
+
+def _suits_grid_sample(locations: Value, method: str) -> bool:
+    """One level and a few points, as in RF-DETR: there the gathers' cost per output outweighs the reads."""
+    graph, shape = locations.graph, locations.example_shape
+    few = len(shape) == 6 and shape[3] == 1 and shape[4] in (1, 2, 3, 4)
+    return few and method == "bilinear" and graph.opset >= 16
+
+
+def _grid_sample(value: Value, shapes: Value, starts: Value, locations: Value, weights: Value) -> Value:
+    graph, (batch, heads, channels) = value.graph, (value.size(axis) for axis in (0, 2, 3))
+    queries, points, planes = locations.size(1), locations.size(4), batch * heads
+    sides = shapes.take(0) + starts.take(0)  # the start is 0, and stops the run if the level does not fit
+    maps = value.reshape(batch, value.size(1), heads * channels).transpose(0, 2, 1)
+    maps = maps.reshape(planes, channels, sides.take(0), sides.take(1))
+    # Queries last, so that the sum over points runs along whole rows.
+    grid = locations.where(locations.apply("Abs") < -_OUTSIDE, _OUTSIDE) * 2 - 1
+    grid = grid.transpose(0, 2, 3, 4, 1, 5).reshape(planes, points, queries, 2)
+    shares = weights.transpose(0, 2, 3, 4, 1).reshape(planes, 1, points, queries)
+    sums = (graph.op("GridSample", maps, grid) * shares).sum(axis=2)
+    return sums.reshape(batch, heads * channels, queries).transpose(0, 2, 1)
 
 
 def _standard_nodes(

@@ -207,21 +207,25 @@ class _Rewriter:
         self, node: onnx.NodeProto, spec: CustomNode, types: ChainMap[str, int]
     ) -> list[onnx.NodeProto]:
         *usual_dtypes, _ = spec.signatures[0]
-        if len(node.input) != len(usual_dtypes) or not all(node.input) or len(node.output) != 1:
+        names = list(node.input)
+        if spec.last_is_optional and not any(names[len(usual_dtypes) - 1 :]):
+            usual_dtypes.pop()
+            del names[len(usual_dtypes) :]
+        if len(names) != len(usual_dtypes) or not all(names) or len(node.output) != 1:
             raise ValueError(
                 f"it has inputs {list(node.input)} and outputs {list(node.output)}; "
                 f"expected {len(usual_dtypes)} inputs and 1 output"
             )
         given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
         for name, kind in spec.attributes.items():
-            if not isinstance(given.get(name), int | kind):
+            if not isinstance(given.get(name), int | float if kind is float else kind):
                 raise ValueError(f"it has no {kind.__name__} attribute {name!r}")
 
         graph = Graph(self._opset, next(self._prefixes), self._form)
         # A type is unknown only after a node that is. mmdeploy's own kernels take just the usual ones.
         inputs = [
             graph.input(name, dtype_name(types[name]) if name in types else usual)
-            for name, usual in zip(node.input, usual_dtypes, strict=True)
+            for name, usual in zip(names, usual_dtypes, strict=True)
         ]
         lowered = graph.finish(spec.lower(*inputs, **{name: given[name] for name in spec.attributes}))
         return [*lowered.node, helper.make_node("Identity", [lowered.output[0].name], node.output, node.name)]

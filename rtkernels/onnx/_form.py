@@ -18,9 +18,10 @@ def export_as(form: str) -> Iterator[None]:
 
     Args:
         form: `"standard"` (the default: standard ONNX, with Loop to bound memory), `"no-loop"` (standard
-            ONNX without control flow), or `"mmcv"` or `"mmdeploy"` (those projects' custom nodes).
+            ONNX without control flow), `"mmcv"` or `"mmdeploy"` (those projects' custom nodes), or
+            `"tensorrt"` (its attention plug-in, and only nodes that its parser takes).
     """
-    expect_choice("form", form, STANDARD_FORMS + CUSTOM_FORMS)
+    expect_choice("form", form, STANDARD_FORMS + CUSTOM_FORMS + ("tensorrt",))
     token = current_form.set(form)
     try:
         yield

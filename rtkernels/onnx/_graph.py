@@ -52,6 +52,7 @@ class Value:
     graph: Graph
     name: str
     dtype: str
+    example_shape: tuple[int | None, ...] = ()  # of an exporter's input, as far as it is known
 
     __add__ = __radd__ = _binary("Add")
     __mul__ = __rmul__ = _binary("Mul")
@@ -92,9 +93,15 @@ class Value:
             return self.apply("ReduceSum", keepdims=0)
         return self._along("ReduceSum", [axis], keepdims=0)
 
+    def sums_before(self) -> Value:
+        """In a short vector, each entry's predecessors summed. TensorRT's CumSum takes no integers."""
+        places = self.graph.arange(self.size(0))
+        return ((places.unsqueeze(1) > places).cast(self.dtype) * self).sum(axis=1)
+
     def nonzero(self) -> Value:
         """The places in a vector that are set."""
-        return self.apply("NonZero", dtype="int64").squeeze(0)
+        flags = self.cast("float32") if self.graph.form == "tensorrt" else self
+        return flags.apply("NonZero", dtype="int64").squeeze(0)
 
     def scattered(self, places: Value, height: Value, width: Value) -> Value:
         """A matrix of zeros, with these values at its flat `places`."""
@@ -172,15 +179,21 @@ class Graph:
             raise ValueError(f"rtkernels needs ONNX opset {OLDEST_OPSET} or later, got {opset}")
         self.opset = opset
         self.form = form
+        self.unrolled = form in (
+            "no-loop",
+            "tensorrt",
+        )  # the latter's Loop stacks no results of varying count
         self._names = (f"{prefix}/{number}" for number in itertools.count())
         self._inputs: dict[str, Value] = {}
         self._declared: dict[str, onnx.ValueInfoProto] = {}
         self._scopes = [_Scope()]
 
-    def input(self, name: str, dtype: str) -> Value:
+    def input(self, name: str, dtype: str, example_shape: Sequence[int | None] = ()) -> Value:
         if dtype not in _ELEMENT_TYPES:
             raise TypeError(f"input {name!r} is {dtype}; expected one of {', '.join(_ELEMENT_TYPES)}")
-        return self._inputs.setdefault(name, Value(self, name, dtype))
+        if self.form == "tensorrt" and dtype == "float64":
+            raise TypeError("TensorRT has no float64; export the model in float32")
+        return self._inputs.setdefault(name, Value(self, name, dtype, tuple(example_shape)))
 
     def finish(self, output: Value) -> onnx.GraphProto:
         graph = self._close(self._scopes[0], list(self._inputs.values()), [output])

@@ -24,11 +24,32 @@ _PAIRS = 1 << 19  # of one trip. Should all of them overlap, their geometry take
 _GONE, _WAITING, _KEPT = 0, 1, 2
 
 
-def _sorting(keys: Value, descending: bool) -> Value:
-    """The indices that sort `keys`. TopK is stable."""
+def _top(keys: Value, descending: bool = False) -> Value:
+    """The indices that sort `keys`."""
     graph = keys.graph
     inputs = keys, graph.vector([keys.size(0)])
     return graph.multi_op("TopK", inputs, [keys.dtype, "int64"], axis=0, largest=int(descending))[1]
+
+
+def _ranks(keys: Value, descending: bool) -> Value:
+    """For each key, how many distinct ones come before it."""
+    graph, order = keys.graph, _top(keys, descending)
+    ordered, before = keys.take(order), (graph.arange(keys.size(0)) - 1).at_least(0)
+    steps = (~ordered.equals(ordered.take(before))).cast("int64")
+    return unpermute(graph.op("CumSum", steps, graph.value(0)), order)
+
+
+def _grouping(labels: Value) -> Value:
+    """A stable sort. ONNX promises that of TopK, but OpenVINO's is not, so no two keys may be equal."""
+    count = labels.size(0)
+    return _top(_ranks(labels, False) * count + labels.graph.arange(count))
+
+
+def _best_first(scores: Value) -> Value:
+    """Stable too. To fit OpenVINO's 32-bit integers, neighbours among over 32,768 scores share a key."""
+    count = scores.size(0)
+    sharing = count / (2**30 / count.at_least(1)).at_least(1) + 1
+    return _top(_ranks(scores, True) * (count / sharing + 1) + scores.graph.arange(count) / sharing)
 
 
 def _ordered(numbers: Value) -> Value:
@@ -97,13 +118,13 @@ def _greedy(rows: Value, groups: Value | None, threshold: float, clockwise: bool
 def _standard_nodes(
     boxes: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool
 ) -> Value:
-    order = _sorting(scores, descending=True)
+    order = _best_first(scores)
     if labels is None:
         return order.take(_greedy(boxes.take(order), None, threshold, clockwise))
-    ranks = _sorting(labels.take(order), descending=False)
+    ranks = _grouping(labels.take(order))
     grouped = order.take(ranks)
     kept = ranks.take(_greedy(boxes.take(grouped), labels.take(grouped), threshold, clockwise))
-    return order.take(kept.take(_sorting(kept, descending=False)))
+    return order.take(kept.take(_top(kept)))
 
 
 def _all_pairs(rows: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool) -> Value:
@@ -133,8 +154,8 @@ def _custom_node(
     keep = graph.custom_op(DOMAIN, OP_TYPE, inputs, [None, 3], "int64", **attributes).take(2, axis=1)
     if labels is None:
         return keep
-    keep = keep.take(_sorting(keep, descending=False))  # the node lists one class after another
-    return keep.take(_sorting(scores.take(keep), descending=True))
+    keep = keep.take(_top(keep))  # the node lists one class after another
+    return keep.take(_best_first(scores.take(keep)))
 
 
 def nms(boxes: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool) -> Value:
@@ -150,8 +171,8 @@ def nms_by_class(boxes: Value, scores: Value, iou_threshold: float, score_thresh
     graph, flat = boxes.graph, scores.cast(compute_dtype(scores.dtype)).ravel()
     classes, count = scores.size(1).at_least(1), scores.size(2).at_least(1)
     chosen = (flat > score_threshold).nonzero()
-    chosen = chosen.take(_sorting(flat.take(chosen), descending=True))
-    chosen = chosen.take(_sorting(chosen / count, descending=False))
+    chosen = chosen.take(_best_first(flat.take(chosen)))
+    chosen = chosen.take(_grouping(chosen / count))
     group = chosen / count
     image, box = group / classes, chosen - group * count
     kept = _greedy(boxes.flatten(2).take(image * count + box), group, iou_threshold, True)

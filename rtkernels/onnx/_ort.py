@@ -6,7 +6,7 @@ release from `_API_VERSION` on. No exception may leave a callback: each becomes 
 
 import ctypes
 import functools
-import struct
+import json
 from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from typing import Any
@@ -20,6 +20,7 @@ _ORT_FAIL = 1
 _MAX_RANK = c_size_t(16)  # axes past it go unread; no node takes half as many
 _Sizes = c_int64 * _MAX_RANK.value
 _strides = functools.lru_cache(maxsize=256)(dense_strides)
+_attributes = functools.lru_cache(maxsize=256)(json.loads)
 _USE_CONVERT = "turn the model into standard ONNX with `rtkernels convert IN.onnx OUT.onnx`"
 _ELEMENT_TYPES = {"float32": 1, "int32": 6, "int64": 7, "float16": 10, "float64": 11}
 
@@ -36,10 +37,12 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # position in OrtApi, result, argume
     "GetTensorTypeAndShape": (65, _P, _P, _P),
     "KernelInfoGetAttribute_float": (85, _P, _P, c_char_p, _P),
     "KernelInfoGetAttribute_int64": (86, _P, _P, c_char_p, _P),
+    "KernelContext_GetInputCount": (88, _P, _P, _P),
     "KernelContext_GetInput": (90, _P, _P, c_size_t, _P),
     "KernelContext_GetOutput": (91, _P, _P, c_size_t, _P, c_size_t, _P),
     "ReleaseStatus": (93, None, _P),
     "ReleaseTensorTypeAndShapeInfo": (99, None, _P),
+    "KernelInfoGetAttributeArray_int64": (163, _P, _P, c_char_p, _P, _P),
 }
 _FOR_INPUTS = (
     "KernelContext_GetInput",
@@ -119,12 +122,20 @@ class _Api:
 
         return callback
 
-    def attribute(self, info: int, name: str, kind: type) -> float:
+    def attribute(self, info: int, name: str, kind: type) -> Any:
         suffix, c_type = ("float", c_float) if kind is float else ("int64", c_int64)
         try:
+            if kind is list:
+                items, count = _Sizes(), c_size_t(_MAX_RANK.value)
+                self.call("KernelInfoGetAttributeArray_int64", info, name.encode(), items, byref(count))
+                return items[: count.value]
             return self.get(f"KernelInfoGetAttribute_{suffix}", info, name.encode(), kind=c_type)
         except RuntimeError:
             raise ValueError(f"the node has no {kind.__name__} attribute {name!r}") from None
+
+    def has_input(self, context: int, index: int) -> bool:
+        count = self.get("KernelContext_GetInputCount", context, kind=c_size_t)
+        return index < count and bool(self.get("KernelContext_GetInput", context, index))
 
     def inputs(self, context: int, dtypes: Sequence[str]) -> list[Array]:
         """Passes ready-made C values: going through `get` would add a fifth to a small node's time."""
@@ -154,28 +165,29 @@ class _Api:
 def _custom_op(api: _Api, node: CustomNode, signature: tuple[str, ...]) -> _OrtCustomOp:
     *input_dtypes, output_dtype = signature
     name = ctypes.create_string_buffer(node.op_type.encode())
-    # A kernel is its attributes in memory from malloc, so that ending a session needs no Python.
-    settings = struct.Struct("".join("d" if kind is float else "q" for kind in node.attributes.values()))
+    # A kernel is its attributes as JSON in memory from malloc, so that ending a session needs no Python.
+    optional = len(input_dtypes) - 1 if node.last_is_optional else None
     libc = ctypes.CDLL(None)
     libc.malloc.restype, libc.malloc.argtypes = _P, [c_size_t]
 
     def create(_op: int, _api: int, info: int, kernel: Any) -> None:
-        packed = settings.pack(*(api.attribute(info, *item) for item in node.attributes.items()))
-        kernel[0] = libc.malloc(settings.size + 1)
-        ctypes.memmove(kernel[0], packed, settings.size)
+        text = json.dumps({name: api.attribute(info, name, kind) for name, kind in node.attributes.items()})
+        kernel[0] = libc.malloc(len(text) + 1)
+        ctypes.memmove(kernel[0], text.encode() + b"\0", len(text) + 1)
 
     def compute(kernel: int, context: int) -> None:
-        values = settings.unpack(ctypes.string_at(kernel, settings.size))
+        dtypes = input_dtypes if optional is None or api.has_input(context, optional) else input_dtypes[:-1]
         node.run(
             lambda shape: api.output(context, shape, output_dtype),
-            *api.inputs(context, input_dtypes),
-            **dict(zip(node.attributes, values, strict=True)),
+            *api.inputs(context, dtypes),
+            **_attributes(ctypes.string_at(kernel)),
         )
 
     callbacks: dict[str, Callable[..., Any]] = {
         "GetName": lambda _: ctypes.addressof(name),
         "GetInputType": lambda _, index: _ELEMENT_TYPES[input_dtypes[index]],
         "GetInputTypeCount": lambda _: len(input_dtypes),
+        "GetInputCharacteristic": lambda _, index: int(index == optional),
         "GetOutputType": lambda *_: _ELEMENT_TYPES[output_dtype],
         "GetOutputTypeCount": lambda _: 1,
         "CreateKernelV2": api.reporting(node.op_type, create),

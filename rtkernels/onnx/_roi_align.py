@@ -111,6 +111,8 @@ def _standard_nodes(features: list[Value], rois: Value, pooling: Pooling) -> Val
         means = in_pieces(
             count, channels * samples * 4, lambda rows: _sum_samples(table, pick(rows), numbers)
         )
+    elif graph.form == "tensorrt":  # whose TopK is too short to sort the bins
+        means = in_pieces(count, channels * 16, lambda rows: _sum_all_samples(table, pick(rows)))
     else:
         # A piece takes as many samples as its largest bin has, so bins of a size go together.
         inputs = [bins.samples.cast("float32"), count.unsqueeze(0)]
@@ -133,7 +135,7 @@ def _bins(features: list[Value], rois: Value, pooling: Pooling) -> _Bins:
     level = _level_of(rois, pooling).unsqueeze(1, 2)
     heights, widths = (graph.vector([feature.size(axis) for feature in features]) for axis in (2, 3))
     areas = heights * widths
-    level_rows = graph.op("CumSum", areas * batch, graph.value(0), exclusive=1) + 1
+    level_rows = (areas * batch).sums_before() + 1
     table_row = level_rows.take(level) + image.cast("int64") * areas.take(level)
     map_height, map_width = heights.take(level).cast(dtype), widths.take(level).cast(dtype)
 
@@ -196,7 +198,7 @@ def _sum_all_samples(table: Value, bins: _Bins) -> Value:
     graph = table.graph
     most = graph.concat([bins.samples, graph.value([1])]).cast("float32").apply("ReduceMax", keepdims=0)
     most = most.cast("int64")
-    if graph.form == "no-loop":
+    if graph.unrolled:
         return _sum_samples(table, bins, graph.arange(most))
     count, channels = bins.samples.size(0), table.size(1)
     blocks = ceil_div(most, (GATHER_BUDGET / (count * channels * 4).at_least(1)).at_least(4))

@@ -1,4 +1,4 @@
-"""What the standard forms of both operators share: weighted sums of rows gathered from a table.
+"""What the standard forms of the samplers share: weighted sums of rows gathered from a table.
 
 The table holds one pixel a row, after a row of zeros. A sample outside the map reads that row, because
 multiplying a real pixel by zero would let its NaN through. Sample geometry is laid out `[samples, outputs]`,
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rtkernels.onnx._graph import Value
 
 # Elements that one trip of a Loop gathers: enough to hide the cost of its nodes, few enough to stay in cache.
-GATHER_BUDGET = 1 << 21
+GATHER_BUDGET = 1 << 20
 # Without Loop the outputs are cut into this many pieces, each with its own copy of the nodes.
 _UNROLLED_PIECES = 8
 
@@ -55,7 +55,7 @@ def corner_grid(along_y: Value, along_x: Value, combine: str) -> Value:
 def in_pieces(count: Value, elements_each: Value, compute: Callable[[Value], Value]) -> Value:
     """`compute(arange(count))`, a matrix with a row for each index, a piece at a time to bound memory."""
     graph = count.graph
-    if graph.form == "no-loop":
+    if graph.unrolled:
         pieces = graph.value(_UNROLLED_PIECES)
     else:
         pieces = ceil_div(count, (GATHER_BUDGET / elements_each.at_least(1)).at_least(1)).at_least(1)
@@ -66,7 +66,7 @@ def in_pieces(count: Value, elements_each: Value, compute: Callable[[Value], Val
         # Pieces are equally long: the final ones repeat the last index.
         return compute((offsets + length * number).at_most(last))
 
-    if graph.form == "no-loop":
+    if graph.unrolled:
         padded = graph.concat([piece(number) for number in range(_UNROLLED_PIECES)])
     else:
         padded = graph.loop_stack(pieces, piece).flatten(2)
@@ -76,5 +76,6 @@ def in_pieces(count: Value, elements_each: Value, compute: Callable[[Value], Val
 
 def unpermute(rows: Value, order: Value) -> Value:
     """`rows`, whose row `i` belongs at `order[i]`, put in place."""
-    graph = rows.graph
-    return rows.take(graph.op("ScatterElements", order, order, graph.arange(order.size(0))))
+    graph, count = rows.graph, order.size(0)
+    # Into zeros, not into `order` itself, which OpenVINO would overwrite as it reads it.
+    return rows.take(graph.op("ScatterElements", graph.zeros("int64", count), order, graph.arange(count)))

@@ -28,3 +28,11 @@ def test_the_newest_mmdet():
     if not (NEWEST_MMDET / "mmdet-3.3.0.dist-info").exists():
         pytest.fail(f"{NEWEST_MMDET} is missing: `make test` installs it")
     check("mmcv_ops", "mmdet", path=[NEWEST_MMDET])
+
+
+def test_tracing_and_export_of_every_stand_in():
+    check("recording")
+
+
+def test_the_examples_in_stock_runtimes():
+    check("examples")

@@ -3,7 +3,7 @@
 import pytest
 
 from rtkernels.cli.suites import onnx as suite
-from rtkernels.testing.operators import attention, roi_align
+from rtkernels.testing.operators import attention, nms, roi_align
 from rtkernels.testing.timing import relative_error
 
 SMALL = {
@@ -17,3 +17,10 @@ def test_contenders_agree(name):
     direct, *others = (run() for run in suite.compare(SMALL[name]()).contenders.values())
     assert len(others) == 4
     assert max(relative_error(result, direct) for result in others) < 1e-5
+
+
+def test_nms_contenders_agree():
+    direct, standard, *_ = (
+        run() for run in suite.compare_boxes(nms.Suppression(boxes=40).call()).contenders.values()
+    )
+    assert 1 < len(direct) < 40 and (standard == direct).all()

@@ -224,6 +224,53 @@ def test_discrete_locations_that_are_not_finite_are_outside(tmp_path):
     assert_close(result, oracle(model, *inputs.values()))
 
 
+class OneLevel(torch.nn.Module):
+    def forward(self, fine, locations, weights):
+        value = torch.stack(fine.flatten(2).transpose(1, 2).split(CHANNELS, 2), 2)
+        return [rtkernels.ms_deform_attn(value, [(fine.shape[2], fine.shape[3])], locations, weights)]
+
+
+def one_level_inputs(**sizes):
+    given = make_inputs(**sizes)
+    return {"fine": given["fine"]} | {
+        name: given[name][:, :, :, :1].clone() for name in ("locations", "weights")
+    }
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_one_level_with_few_points_takes_grid_sample(tmp_path, dynamo):
+    path, inputs = tmp_path / "model.onnx", one_level_inputs()
+    assert ("", "GridSample") in export(
+        OneLevel(), inputs, path, {x: DYNAMIC_AXES[x] for x in inputs}, dynamo
+    )
+    inputs["locations"].view(-1)[::9][:5] = torch.tensor([np.nan, np.inf, -np.inf, 3e38, -1e20])
+    inputs["fine"][0, 0, 0, 0] = np.nan
+    runner = session(path)
+    for given in (inputs, *(one_level_inputs(**sizes) for sizes in OTHER_SIZES)):
+        assert_same_results(runner, OneLevel(), given)
+
+
+def test_tensorrts_plugin_gets_the_types_and_shapes_that_its_source_asserts(tmp_path):
+    path, inputs = tmp_path / "model.onnx", sampler_inputs(torch.float16)
+    with rtkernels.onnx.export_as("tensorrt"):
+        export(Sampler(), inputs, path, {}, dynamo=True)
+    model = onnx.load(path)
+    (node,) = (node for node in model.graph.node if node.domain)
+    assert node.op_type == "MultiscaleDeformableAttnPlugin_TRT"
+    assert {a.name: a.s for a in node.attribute} == {"plugin_version": b"1", "plugin_namespace": b""}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (*node.input, *node.output))
+    result, *around = session(model, native=True).run(None, {name: x.numpy() for name, x in inputs.items()})
+    assert_close(result, oracle(Sampler(), *inputs.values()))
+    assert [(x.dtype.name, x.shape) for x in around] == [
+        ("float32", (2, 602, HEADS, CHANNELS)),
+        ("int32", (2, 2)),
+        ("int32", (2,)),
+        ("float32", (2, 5, HEADS, 2, POINTS, 2)),
+        ("float32", (2, 5, HEADS, 2, POINTS)),
+        ("float32", (2, 5, HEADS, CHANNELS)),
+    ]
+
+
 FIRST_CALL_IS_THE_EXPORT = """
 import sys
 import torch, rtkernels
@@ -246,7 +293,7 @@ def test_export_in_a_fresh_process_needs_no_preparation(tmp_path):
 
 
 def test_an_unknown_form_is_refused():
-    with pytest.raises(ValueError, match=r"'no-loop'.*'tensorrt'"), rtkernels.onnx.export_as("tensorrt"):
+    with pytest.raises(ValueError, match=r"'coreml'.*'no-loop'"), rtkernels.onnx.export_as("coreml"):
         pass
     with pytest.raises(ValueError, match=r"'no-loop'.*'mmcv'"):
         rtkernels.onnx.convert("in.onnx", "out.onnx", form="mmcv")

@@ -15,10 +15,10 @@ from torch import Tensor
 
 import rtkernels.onnx
 from rtkernels.runtime.host import default_threads
-from rtkernels.testing.calls import Call
+from rtkernels.testing.calls import Call, listed
 from rtkernels.testing.operators import workload
 from rtkernels.testing.operators.attention import grid_sample_attention
-from rtkernels.testing.rows import optional
+from rtkernels.testing.rows import compiled_mmcv, optional
 from rtkernels.testing.timing import Contest, Run
 
 _NATIVE = "native node"
@@ -98,7 +98,28 @@ def compare(call: Call) -> Contest:
     return Contest({"rtkernels, direct call": call.map(Tensor.numpy).run, **timed}, unpooled=unpooled)
 
 
+def compare_boxes(call: Call) -> Contest:
+    """NMS or IoU: standard nodes in a stock session, beside compiled mmcv where that is installed."""
+    model, arrays = (
+        _export(call, "standard", partial(_first_result, call)),
+        [x.numpy() for x in call.tensors()],
+    )
+    contenders = {
+        "rtkernels, direct call": partial(call.map(Tensor.numpy).run, partial(_first_result, call)),
+        "standard ONNX": _runner(model, arrays, native=False, pooled=True),
+    }
+    if mmcv := compiled_mmcv():
+        contenders["mmcv"] = lambda: listed(call.run(getattr(mmcv, call.function)))[0].numpy()
+    return Contest(contenders, unpooled={"standard ONNX": _runner(model, arrays, native=False, pooled=False)})
+
+
+def _first_result(call: Call, *args: Any, **kwargs: Any) -> Any:
+    return listed(getattr(rtkernels, call.function)(*args, **kwargs))[0]
+
+
 def _contest(name: str) -> Contest:
+    if name in ("nms", "iou"):
+        return compare_boxes(workload(name))
     return compare(workload("roi-nchw" if name == "roi" else name))
 
 
@@ -107,5 +128,5 @@ def contests(device: str) -> dict[str, Callable[[], Contest]]:
         return {}
     return {
         f"onnx {name}": partial(_contest, name)
-        for name in ("encoder", "decoder", "rt-detr", "rf-detr", "roi")
+        for name in ("encoder", "decoder", "rt-detr", "rf-detr", "roi", "nms", "iou")
     }

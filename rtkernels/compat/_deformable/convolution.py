@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rtkernels.arrays.recording import is_recording
+from rtkernels.compat._boundary import recordable
 from rtkernels.compat._deformable.composing import gradients
 from rtkernels.ops.deform_conv import CONVOLVE
 from rtkernels.ops.deform_conv.rules import make_steps, output_sides
@@ -108,6 +109,7 @@ def _write(destination: Tensor, result: Tensor) -> None:
     destination.copy_(result)
 
 
+@recordable
 def deform_conv_forward(
     input: Tensor,
     weight: Tensor,
@@ -165,6 +167,7 @@ def _v2_layer(*args: Any, **kwargs: Any) -> tuple[Layer, bool]:
     return Layer(*settings, **kwargs), with_bias
 
 
+@recordable
 def modulated_deform_conv_forward(
     input: Tensor,
     weight: Tensor,

@@ -21,6 +21,11 @@ from rtkernels.ops.deform_conv.rules import output_sides
 from rtkernels.torch import binding
 
 
+def _split(tensor: Tensor, *sizes: int) -> Tensor:
+    """The last axis. After `unflatten`, the `dynamo=False` exporter would fix the other sizes."""
+    return tensor.reshape(*tensor.shape[:-1], *sizes)
+
+
 class _Window(NamedTuple):
     kernel_h: int
     kernel_w: int
@@ -72,27 +77,27 @@ class _Window(NamedTuple):
 
     def _sampling(self, input: Tensor, offset: Tensor, weights: Tensor) -> tuple[Any, ...]:
         points = offset if self.offset_scale == 1 else widened(offset) * self.offset_scale
-        value = input.unflatten(3, (self.group, self.group_channels))
+        value = _split(input, self.group, self.group_channels)
         return value, points, weights, self._origins(offset), None, None, "linear", "zeros", ()
 
     def v3(self, input: Tensor, offset: Tensor, mask: Tensor) -> tuple[Any, ...]:
         self._expect("offset", offset, input, self.group * self.taps * 2)
         self._expect("mask", mask, input, self.group * self.taps)
         offset, mask = (
-            offset.unflatten(3, (self.group, self.taps, 2)),
-            mask.unflatten(3, (self.group, self.taps)),
+            _split(offset, self.group, self.taps, 2),
+            _split(mask, self.group, self.taps),
         )
         return self._sampling(input, offset, mask)
 
     def v4(self, softmax: bool, input: Tensor, offset_mask: Tensor) -> tuple[Any, ...]:
         self._expect("offset_mask", offset_mask, input, used := self.group * self.taps * 3, padded=True)
-        fields = offset_mask[..., :used].unflatten(3, (self.group, 3 * self.taps))
+        fields = _split(offset_mask[..., :used], self.group, 3 * self.taps)
         offset, mask = fields.split([2 * self.taps, self.taps], -1)
         weights = widened(mask).softmax(-1) if softmax else mask
-        return self._sampling(input, offset.unflatten(4, (self.taps, 2)), weights)
+        return self._sampling(input, _split(offset, self.taps, 2), weights)
 
     def by_group(self, grad_output: Tensor) -> Tensor:
-        return grad_output.unflatten(3, (self.group, self.group_channels))
+        return _split(grad_output, self.group, self.group_channels)
 
 
 _SETTINGS = len(_Window._fields) - 1  # every function starts with these

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import rtkernels
+from rtkernels.compat._boundary import recordable
 from rtkernels.compat._mmcv_ops._shared import widened
 
 
@@ -15,6 +16,7 @@ def _footprints(boxes: Tensor) -> Tensor:
     return widened(boxes.detach()[:, [0, 1, 3, 4, 6]])
 
 
+@recordable
 def iou3d_boxes_overlap_bev_forward(boxes_a: Tensor, boxes_b: Tensor, ans_overlap: Tensor) -> None:
     first = _footprints(boxes_a)
     ans_overlap.copy_(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import rtkernels
+from rtkernels.compat._boundary import recordable
 from rtkernels.compat._mmcv_ops._shared import gradients
 
 
@@ -31,6 +32,7 @@ def _carafe(features: Tensor, masks: Tensor, kernel_size: int, group_size: int, 
     )
 
 
+@recordable
 def carafe_naive_forward(features: Tensor, masks: Tensor, output: Tensor, **settings: Any) -> None:
     output.copy_(_carafe(features, masks, **settings))
 
@@ -48,6 +50,7 @@ def carafe_naive_backward(
     grad_masks.copy_(grads[1])
 
 
+@recordable
 def carafe_forward(
     features: Tensor,
     masks: Tensor,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import rtkernels
+from rtkernels.arrays.recording import cannot_record, is_recording
 from rtkernels.compat._boundary import replacing
 from rtkernels.compat._mmcv_ops._shared import widened
 
@@ -53,6 +54,8 @@ def _boxes_of(corners: Tensor) -> Tensor:
 def _adjust(module: ModuleType) -> None:
     def oriented_box_intersection_2d(corners1: Tensor, corners2: Tensor) -> tuple[Tensor, Tensor]:
         """Losses such as DIoU build on this one. The area is ours; the vertices remain mmcv's."""
+        if is_recording():
+            raise cannot_record("oriented_box_intersection_2d")
         inside, crossings = module.box_in_box(corners1, corners2), module.box_intersection(corners1, corners2)
         vertices, mask = module.build_vertices(corners1, corners2, *inside, *crossings)
         _, polygon = module.calculate_area(module.sort_indices(vertices, mask), vertices)

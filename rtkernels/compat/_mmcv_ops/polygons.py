@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rtkernels import _api
-from rtkernels.compat._boundary import replacing
+from rtkernels.compat._boundary import recordable, replacing
 
 
 def _corners(rows: Tensor) -> Tensor:
@@ -20,11 +20,13 @@ def _corners(rows: Tensor) -> Tensor:
     return rows if rows.numel() else rows.reshape(0, 8)
 
 
+@recordable
 def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
     mode = "iof" if mode_flag else "iou"
     ious.copy_(_api.box_iou_quadri(_corners(bboxes1), _corners(bboxes2), mode, aligned).flatten())
 
 
+@recordable
 def nms_quadri(
     dets: Tensor, scores: Tensor, order: Tensor, dets_sorted: Tensor, iou_threshold: float, multi_label: bool
 ) -> Tensor:
@@ -32,14 +34,17 @@ def nms_quadri(
     return _api.nms_quadri(_corners(dets), scores.detach(), iou_threshold)[1]
 
 
+@recordable
 def convex_iou(pointsets: Tensor, polygons: Tensor, ious: Tensor) -> None:
     ious.copy_(_api._convex_iou(pointsets.detach(), _corners(polygons)))
 
 
+@recordable
 def convex_giou(pointsets: Tensor, polygons: Tensor, output: Tensor) -> None:
     output.copy_(_api._convex_giou(pointsets.detach(), _corners(polygons)))
 
 
+@recordable
 def min_area_polygons(pointsets: Tensor, polygons: Tensor) -> None:
     polygons.copy_(_api._min_area_polygons(pointsets.detach()))
 
@@ -49,6 +54,7 @@ def _points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
     return _api._points_in_polygons(points.detach(), polygons.detach()).float()
 
 
+@recordable
 def points_in_polygons_forward(points: Tensor, polygons: Tensor, output: Tensor) -> None:
     output.copy_(_points_in_polygons(points, polygons))
 

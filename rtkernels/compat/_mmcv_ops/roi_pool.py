@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import rtkernels
+from rtkernels.compat._boundary import recordable
 from rtkernels.compat._mmcv_ops._shared import gradients, torchvision_ops, widened
 
 
@@ -90,6 +91,7 @@ def _deform_roi_pool(
     return _channels_first(pooled, rois, pooled_height, pooled_width)
 
 
+@recordable
 def deform_roi_pool_forward(
     input: Tensor, rois: Tensor, offset: Tensor, output: Tensor, **settings: Any
 ) -> None:

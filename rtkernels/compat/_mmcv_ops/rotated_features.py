@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import rtkernels
+from rtkernels.compat._boundary import recordable
 from rtkernels.compat._mmcv_ops._shared import gradients, widened
 
 
@@ -32,6 +33,7 @@ def _feature_align(features: Tensor, boxes: Tensor, spatial_scale: float, points
     return features + read[..., 0, :].permute(0, 3, 1, 2)
 
 
+@recordable
 def rotated_feature_align_forward(features: Tensor, boxes: Tensor, output: Tensor, **settings: Any) -> None:
     output.copy_(_feature_align(features, boxes, **settings))
 
@@ -69,6 +71,7 @@ def _riroi_align(
     return (turned * (1 - part) + turned.roll(-1, 2) * part).flatten(1, 2)
 
 
+@recordable
 def riroi_align_rotated_forward(features: Tensor, rois: Tensor, output: Tensor, **settings: Any) -> None:
     output.copy_(_riroi_align(features, rois, **settings))
 
@@ -85,9 +88,11 @@ def _destinations(indices: Tensor, inputs: int) -> Tensor:
     return (taps[:, None] + torch.arange(inputs, device=taps.device)[:, None] * taps.shape[1]).flatten(1)
 
 
+@recordable
 def active_rotated_filter_forward(input: Tensor, indices: Tensor, output: Tensor) -> None:
     places = _destinations(indices, input.shape[1]).expand(input.shape[0], -1, -1)
-    output.view(places.shape).scatter_(2, places, input.flatten(1)[:, None].expand_as(places))
+    copies = input.flatten(1)[:, None].expand_as(places)
+    output.copy_(torch.zeros_like(copies).scatter(2, places, copies).reshape(output.shape))
 
 
 def active_rotated_filter_backward(grad_out: Tensor, indices: Tensor, grad_in: Tensor) -> None:

@@ -14,14 +14,15 @@ FLOAT_PAIRS = (("float32", "float32"), ("float64", "float64"), ("float16", "floa
 
 @dataclass(frozen=True)
 class CustomNode:
-    """A node of mmcv or mmdeploy, with one output.
+    """A node of mmcv, mmdeploy or TensorRT, with one output.
 
     Attributes:
         signatures: The dtypes that run natively: in each entry, the inputs' and then the output's.
-        attributes: Name and type (`int` or `float`) of each; all are required.
+        attributes: Name and type (`int`, `float`, or `list` of integers) of each; all are required.
         run: `run(allocate, *inputs, **attributes)` on views of the runtime's memory. It fills
             `allocate(shape)`, which it calls once.
         lower: `lower(*inputs, **attributes)` on graph values gives the output through standard nodes.
+        last_is_optional: The last input may be left out.
         needs_loop: It has no standard form without Loop.
     """
 
@@ -31,4 +32,5 @@ class CustomNode:
     attributes: Mapping[str, type]
     run: Callable[..., None]
     lower: Callable[..., Any]
+    last_is_optional: bool = False
     needs_loop: bool = False

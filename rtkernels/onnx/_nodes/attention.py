@@ -1,4 +1,4 @@
-"""mmdeploy::MMCVMultiScaleDeformableAttention."""
+"""mmdeploy::MMCVMultiScaleDeformableAttention, and TensorRT's plug-in, which keeps the heads apart."""
 
 from __future__ import annotations
 
@@ -37,4 +37,23 @@ NODE = CustomNode(
     attributes={},  # im2col_step changes no result
     run=_run,
     lower=_lower,
+)
+
+
+def _run_by_head(allocate: Allocate, value: Array, *others: Array) -> None:
+    _run(lambda shape: allocate((*shape[:2], *value.shape[2:])).view(shape), value, *others)
+
+
+def _lower_by_head(value: Value, *others: Value) -> Value:
+    merged = _lower(value, *others)
+    return merged.reshape(merged.size(0), merged.size(1), value.size(2), value.size(3))
+
+
+TENSORRT_NODE = CustomNode(
+    op_type=_attention.TENSORRT_OP_TYPE,
+    domains=(_attention.TENSORRT_DOMAIN,),
+    signatures=tuple((real, "int32", "int32", real, real, real) for real in ("float32", "float16")),
+    attributes={},
+    run=_run_by_head,
+    lower=_lower_by_head,
 )

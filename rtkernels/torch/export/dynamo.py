@@ -35,7 +35,8 @@ def _translate(name: str, arguments: tuple[Any, ...], calls: Iterator[int]) -> i
             return argument
         key = f"input{len(outside)}"
         outside[key] = argument
-        return graph.input(key, dtype_name(int(argument.dtype or ir.DataType.INT64)))
+        shape = [size if isinstance(size, int) else None for size in argument.shape or ()]
+        return graph.input(key, dtype_name(int(argument.dtype or ir.DataType.INT64)), shape)
 
     written = ir.serde.deserialize_graph(graph.finish(translation_of(name)(*enter(arguments))))
     for placeholder in written.inputs:

@@ -17,6 +17,7 @@ _ATTRIBUTE_SUFFIXES = {
     onnx.AttributeProto.INT: "i",
     onnx.AttributeProto.INTS: "i",
     onnx.AttributeProto.FLOAT: "f",
+    onnx.AttributeProto.STRING: "s",
     onnx.AttributeProto.TENSOR: "t",
 }
 
@@ -27,7 +28,7 @@ def translate(operator: Operator, context: Any, arguments: Sequence[Any]) -> Any
     graph = Graph(context.opset, "rtkernels", current_form.get())
     values: dict[str, Any] = {}
 
-    def enter(argument: Any, is_tensor: bool) -> Any:
+    def enter(argument: Any, is_tensor: bool, traced: Any = None) -> Any:
         node = argument.node()
         if node.mustBeNone():
             return None
@@ -39,9 +40,12 @@ def translate(operator: Operator, context: Any, arguments: Sequence[Any]) -> Any
         key = f"input{len(values)}"
         values[key] = argument
         usual = "float32" if is_tensor else "int64"
-        return graph.input(key, usual if dtype is None else str(dtype).removeprefix("torch."))
+        kind = (traced or argument).type()  # ONNX's inference may have lost what the trace knew
+        shape = kind.varyingSizes() if isinstance(kind, torch.TensorType) else None
+        return graph.input(key, usual if dtype is None else str(dtype).removeprefix("torch."), shape or ())
 
-    entered = map(enter, arguments, [kind.startswith("Tensor") for kind in (*operator.kinds, "str")])
+    are_tensors = [kind.startswith("Tensor") for kind in (*operator.kinds, "str")]
+    entered = map(enter, arguments, are_tensors, context.original_node.inputs())
     (output,) = _replay(context, graph.finish(write(*entered)), values)
     return output
 
@@ -84,5 +88,7 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
         content = onnx.helper.get_attribute_value(attribute)
         if attribute.type == onnx.AttributeProto.TENSOR:
             content = torch.tensor(onnx.numpy_helper.to_array(content))
+        elif attribute.type == onnx.AttributeProto.STRING:
+            content = content.decode()
         attributes[f"{attribute.name}_{_ATTRIBUTE_SUFFIXES[attribute.type]}"] = content
     return attributes

@@ -75,7 +75,8 @@ def unfused(
     real = widest_real(value, reference, offsets, logits)
     reference, offsets = reference.to(real)[:, :, None, :, None], offsets.to(real)
     if reference.shape[-1] == 2:
-        extents = torch.tensor(levels).flip(1).to(offsets)
+        sides = [n if isinstance(n, Tensor) else torch.tensor(n) for level in levels for n in level[::-1]]
+        extents = torch.stack([n.to(offsets) for n in sides]).view(-1, 2)  # a tracer's are tensors
         locations = reference + offsets / extents.clamp(min=1)[:, None]
     else:
         locations = reference[..., :2] + offsets / offsets.shape[4] * reference[..., 2:] / 2

@@ -8,7 +8,7 @@ import sys
 import onnxruntime
 import pytest
 import torch
-from recording_cases import CASES, DEFORMABLE, UNPACKAGED, boxes, scored
+from recording_cases import CASES, UNPACKAGED, WITHOUT_ONNX, boxes, scored
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rtkernels
@@ -105,7 +105,14 @@ def test_every_case_has_its_stand_in():
 @pytest.mark.parametrize("recorder", RECORDERS)
 def test_a_recording_is_right_on_other_inputs(recorder):
     names = [name for name in CASES if "export" in recorder or "backward" not in name]
-    names = [name for name in names if "onnx" not in recorder or name not in DEFORMABLE]
+    if recorder == "onnx by tracing":
+        names = [name for name in names if name not in WITHOUT_ONNX]
+    elif recorder == "onnx":  # It is slow, and only translates what "export" has recorded.
+        names = [
+            "mmcv._ext.roi_align_rotated_forward",
+            "groundingdino._C.ms_deform_attn_forward",
+            "mmcv._ext.nms",
+        ]
     model, example, other = all_cases(names)
     assert_same(RECORDERS[recorder](model, example, other)(*other), model(*other))
 
@@ -113,7 +120,7 @@ def test_a_recording_is_right_on_other_inputs(recorder):
 @pytest.mark.parametrize("name", sorted(set(STAND_INS) - set(CASES)))
 def test_any_other_refuses_by_name(name):
     """If this fails for a stand-in that can be recorded, give it a case in recording_cases.py."""
-    example = (torch.ones(2),)
+    example = torch.ones(2), torch.ones(2)
     for record in (torch.jit.trace, torch.export.export, lambda model, inputs: make_fx(model)(*inputs)):
         with pytest.raises(RuntimeError, match=f"{re.escape(name)} cannot be traced or exported"):
             record(Model(STAND_INS[name]), example)

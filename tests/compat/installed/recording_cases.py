@@ -4,12 +4,15 @@ A case is `(function, make_inputs)`. `make_inputs(n)` gives other values and siz
 """
 
 import importlib
+import sys
 
 import DCNv3
 import torch
 from mmcv import _ext, ops
 
 from rtkernels.compat import _deformable
+
+NaiveCarafe = sys.modules["mmcv.ops.carafe"].CARAFENaiveFunction
 
 
 def boxes(count):
@@ -117,6 +120,7 @@ UNPACKAGED = {
     name: _deformable._made(name, _deformable._step(*source))
     for name, source in {
         "DCNv4.ext": ("internimage", "fill_v4"),
+        "detectron2._C": ("detectron2", "fill_extension"),
         "_ext": ("dcnv2", "fill_extension"),
         "deformable_aggregation_ext": ("sparse4d", "fill_extension"),
     }.items()
@@ -149,6 +153,65 @@ DEFORMABLE = {
         aggregation_inputs,
     ),
 }
+
+
+def pairs_of(make):
+    return lambda n: (make(n), make(n))
+
+
+def cars(count):
+    return torch.rand(count, 7) * 3 + 1
+
+
+def quads(count):
+    return torch.tensor([0, 0, 9, 0, 9, 9, 0, 9]) + torch.rand(count, 8) * 3 + torch.rand(count, 1) * 12
+
+
+def point_sets(n):
+    return torch.rand(n, 18) * 20, quads(n)
+
+
+def into(function, shape):
+    """A call that writes a destination of `shape(*inputs)`."""
+
+    def call(*inputs):
+        function(*inputs, destination := inputs[0].new_zeros(shape(*inputs)))
+        return destination
+
+    return call
+
+
+def convolution_inputs(n):
+    """input, offset, mask, weight, bias"""
+    return (
+        maps(n),
+        torch.randn(2, 18, n + 3, n + 6),
+        torch.rand(2, 9, n + 3, n + 6),
+        torch.randn(4, 4, 3, 3) / 6,
+        torch.randn(4),
+    )
+
+
+def convolutions(prefix, module):
+    def plain(x, offset, mask, weight, bias):
+        module.deform_conv_forward(x, weight, offset, out := torch.empty_like(x), x, x, *WINDOW, 1, 1, 64)
+        return out
+
+    def modulated(x, offset, mask, weight, bias):
+        out = torch.empty_like(x)
+        module.modulated_deform_conv_forward(x, weight, bias, x, offset, mask, out, x, *WINDOW, 1, 1, True)
+        return out
+
+    return {
+        f"{prefix}.deform_conv_forward": (plain, convolution_inputs),
+        f"{prefix}.modulated_deform_conv_forward": (modulated, convolution_inputs),
+    }
+
+
+def carafe_inputs(n):
+    return maps(n), torch.rand(2, 9, 2 * n + 6, 2 * n + 12)
+
+
 detectron2 = torch.ops.detectron2
 RESEARCH = ("MultiScaleDeformableAttention", "groundingdino._C")
 CASES = {
@@ -180,6 +243,37 @@ CASES = {
     ),
     "multi_scale_deformable_attn_pytorch": (plain_attention, attention_inputs),
     "diff_iou_rotated_2d": (ops.diff_iou_rotated_2d, lambda n: (boxes(n)[None], boxes(n)[None])),
+    "diff_iou_rotated_3d": (ops.diff_iou_rotated_3d, pairs_of(lambda n: cars(n)[None])),
+    "mmcv._ext.iou3d_boxes_overlap_bev_forward": (ops.boxes_overlap_bev, pairs_of(cars)),
+    "mmcv._ext.bbox_overlaps": (ops.bbox_overlaps, pairs_of(upright)),
+    "mmcv._ext.softmax_focal_loss_forward": (
+        lambda logits, target: ops.softmax_focal_loss(logits, target, 2.0, 0.25, None, "none"),
+        lambda n: (torch.randn(n, 3), torch.randint(3, (n,))),
+    ),
+    "masked_conv2d": (
+        lambda x, offset, mask, weight, bias: ops.masked_conv2d(x, offset[:, 0], weight, bias, 1),
+        convolution_inputs,
+    ),
+    "mmcv._ext.carafe_forward": (ops.CARAFE(3, 1, 2), carafe_inputs),
+    "mmcv._ext.carafe_naive_forward": (
+        lambda *tensors: NaiveCarafe.apply(*tensors, 3, 1, 2),
+        carafe_inputs,
+    ),
+    "mmcv._ext.rotated_feature_align_forward": (
+        lambda x, places: ops.rotated_feature_align(x, places, 0.25, 5),
+        lambda n: (maps(n), boxes(2 * (n + 3) * (n + 6)).view(2, n + 3, n + 6, 5)),
+    ),
+    "mmcv._ext.riroi_align_rotated_forward": (ops.RiRoIAlignRotated(2, 0.5, 2, 4), rotated_rois),
+    "mmcv._ext.active_rotated_filter_forward": (
+        ops.active_rotated_filter,
+        lambda n: (torch.randn(n, 2, 1, 3, 3), torch.rand(9, 4).argsort(0).view(1, 3, 3, 4).int() + 1),
+    ),
+    "mmcv._ext.deform_roi_pool_forward": (
+        ops.DeformRoIPool((2, 3), 0.25, 2),
+        lambda n: (maps(n), with_image(upright(n)), torch.randn(n, 2, 2, 3)),
+    ),
+    **convolutions("mmcv._ext", _ext),
+    **convolutions("detectron2._C", UNPACKAGED["detectron2._C"]),
     **{f"{name}.ms_deform_attn_forward": attention_through(name) for name in RESEARCH},
     **{f"{name}.ms_deform_attn_backward": attention_backward_through(name) for name in RESEARCH},
     "detectron2.box_iou_rotated": (detectron2.box_iou_rotated, two_sets),
@@ -193,3 +287,18 @@ CASES = {
         roi_gradient_inputs,
     ),
 }
+
+POLYGONS = {
+    "mmcv._ext.box_iou_quadri": (ops.box_iou_quadri, pairs_of(quads)),
+    "mmcv._ext.nms_quadri": (lambda dets, scores: ops.nms_quadri(dets, scores, 0.2), scored(quads)),
+    "mmcv._ext.convex_iou": (ops.convex_iou, point_sets),
+    "mmcv._ext.convex_giou": (ops.convex_giou, point_sets),
+    "mmcv._ext.min_area_polygons": (ops.min_area_polygons, lambda n: point_sets(n)[:1]),
+    "points_in_polygons": (ops.points_in_polygons, lambda n: (torch.rand(n, 2) * 20, quads(n))),
+    "mmcv._ext.points_in_polygons_forward": (
+        into(_ext.points_in_polygons_forward, lambda points, rows: (points.shape[0], rows.shape[0])),
+        lambda n: (torch.rand(n, 2) * 20, quads(n)),
+    ),
+}
+CASES |= POLYGONS
+WITHOUT_ONNX = {*POLYGONS, *(name for name in CASES if "backward" in name)}

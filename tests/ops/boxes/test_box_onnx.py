@@ -12,6 +12,7 @@ import pytest
 import torch
 from box_cases import exact_iou, greedy, random_boxes
 from onnx import helper
+from runtimes import in_openvino
 
 import rtkernels
 
@@ -161,6 +162,21 @@ def test_a_chain_of_suppressions_longer_than_a_block():
     inputs = {"boxes": boxes, "scores": -boxes[:, 0]}
     run = runner(exported(Keep(0.1), {name: x[:3] for name, x in inputs.items()}))
     assert run(**inputs)[0].tolist() == list(range(0, 1001, 2))
+
+
+def test_openvino_keeps_the_same_boxes_though_its_sort_is_not_stable(tmp_path):
+    def inputs(count):
+        given = (
+            random_boxes(count, count**0.5 * 3).float(),
+            torch.randint(99, (count,)).float(),
+            torch.randint(4, (count,)),
+        )
+        return dict(zip(("boxes", "scores", "labels"), given, strict=True))
+
+    onnx.save(exported(Keep(0.2), inputs(9)), path := tmp_path / "nms.onnx")
+    run = in_openvino(path)
+    for given in map(inputs, (3000, 1, 2, 0, 40)):
+        assert run({name: x.numpy() for name, x in given.items()})[0].tolist() == Keep(0.2)(**given).tolist()
 
 
 def awkward_boxes(count):
