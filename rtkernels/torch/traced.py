@@ -47,7 +47,7 @@ def _pool_boxes(
             counts = (x >= -1) & (x <= level.size(3)) & (y >= -1) & (y <= level.size(2))
             grid = torch.stack([(2 * x + 1) / level.size(3) - 1, (2 * y + 1) / level.size(2) - 1], 2)
             samples = functional.grid_sample(level[int(image)][None], grid[None], "bilinear", "border", False)
-            pooled[row] = functional.adaptive_avg_pool2d(samples[0].masked_fill(~counts, 0), [height, width])
+            pooled[row] = functional.adaptive_avg_pool2d(samples[0].masked_fill(~counts, 0), (height, width))
     return pooled
 
 

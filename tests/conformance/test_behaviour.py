@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from examples import (
+from example_calls import (
     assert_close,
     assert_right,
     every_case,

@@ -4,11 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
-
-import rtkernels
-from examples import (
+from example_calls import (
     as_module,
     assert_close,
     assert_right,
@@ -18,6 +14,10 @@ from examples import (
     of_known_size,
     through,
 )
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+import rtkernels
 from rtkernels.runtime import emulator
 from rtkernels.testing.calls import incoming_gradient
 from rtkernels.testing.operators import record_of

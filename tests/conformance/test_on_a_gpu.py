@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from examples import assert_right, every_example, forward_only, of_known_size
+from example_calls import assert_right, every_example, forward_only, of_known_size
 
 from rtkernels.testing.calls import listed
 

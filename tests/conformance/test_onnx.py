@@ -6,10 +6,10 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from example_calls import as_module, assert_close, every_example, forward_only, resized
 from runtimes import RUNTIMES
 
 import rtkernels
-from examples import as_module, assert_close, every_example, forward_only, resized
 from rtkernels.testing import verify
 from rtkernels.testing.calls import listed
 from rtkernels.testing.operators import records

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from example_calls import as_module, assert_right, every_example, forward_only, hardware, resized, through
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 import rtkernels
-from examples import as_module, assert_right, every_example, forward_only, hardware, resized, through
 
 
 class RegisteredCalls(TorchFunctionMode):

@@ -104,7 +104,7 @@ def compare_boxes(call: Call) -> Contest:
         _export(call, "standard", partial(_first_result, call)),
         [x.numpy() for x in call.tensors()],
     )
-    contenders = {
+    contenders: dict[str, Run] = {
         "rtkernels, direct call": partial(call.map(Tensor.numpy).run, partial(_first_result, call)),
         "standard ONNX": _runner(model, arrays, native=False, pooled=True),
     }

@@ -16,17 +16,17 @@ if TYPE_CHECKING:
 
 
 def _settings(
-    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], **groups: int
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int, deform_groups: int
 ) -> Settings:
     if len(padding) == 4:  # as mmdeploy writes it for the plain node
         if list(padding[::2]) != list(padding[1::2]):
             raise ValueError(f"padding is {list(padding)}; expected (h, w) or (h, h, w, w)")
         padding = padding[::2]
-    if min(groups.values()) < 1:
-        raise ValueError(f"its groups are {groups}; expected positive counts")
+    if min(groups, deform_groups) < 1:
+        raise ValueError(f"groups is {groups} and deform_groups {deform_groups}; expected positive counts")
     steps = rules.make_steps(stride, padding, dilation)
     rules.output_sides((1, 1), (1, 1), *steps)  # for its checks of the steps
-    return Settings(*steps, **groups)
+    return Settings._make((*steps, groups, deform_groups))
 
 
 def _run(

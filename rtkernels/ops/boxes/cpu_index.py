@@ -63,9 +63,8 @@ def curve_keys() -> Body:
             x, y, label = (
                 (Pointer(at, "int64") + first).load(FAN) for at in (given.columns, given.rows, given.labels)
             )
-            size_class = (Pointer(given.extents, "int32") + first).load(FAN).to(
-                "int64"
-            ) >> 24 & 0x7F  # 4× apart
+            extent_bits = (Pointer(given.extents, "int32") + first).load(FAN).to("int64")
+            size_class = extent_bits >> 24 & 0x7F  # 4× apart
             place = _hilbert(x >> 32 - _CURVE_BITS, y >> 32 - _CURVE_BITS)
             Pointer(given.keys, "int64")[first] = _hash(label) << 40 | size_class << 32 | place
 
@@ -90,7 +89,7 @@ def _keys(host: Host, planes: Any, labels: Any) -> Any:
         columns = _ranks(left + right), _ranks(top + bottom), np.maximum(right - left, bottom - top), labels
     inputs = [_padded(column, 0) for column in columns]
     keys = np.empty(len(inputs[0]), np.int64)
-    curve_keys().run(host, 1, 1, Keys(*(x.ctypes.data for x in inputs), len(keys), keys.ctypes.data))
+    curve_keys().run(host, 1, 1, Keys._make((*(x.ctypes.data for x in inputs), len(keys), keys.ctypes.data)))
     return keys[: len(left)]
 
 
