@@ -6,6 +6,7 @@ They are registered as torch loads, so the kernels are imported only when one is
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from inspect import signature
 
@@ -18,7 +19,8 @@ from rtkernels.compat._boundary import logged
 
 def _in_radians(boxes: Tensor) -> Tensor:
     boxes = boxes.detach().to(torch.promote_types(boxes.dtype, torch.float32))
-    return torch.cat([boxes[..., :-1], torch.deg2rad(boxes[..., -1:])], dim=-1)
+    # Not `deg2rad`, which the older ONNX exporter lacks.
+    return torch.cat([boxes[..., :-1], boxes[..., -1:] * (math.pi / 180)], dim=-1)
 
 
 def roi_align_rotated_forward(

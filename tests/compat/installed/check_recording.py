@@ -73,7 +73,6 @@ RECORDERS = {
     "trace": lambda model, example, _: torch.jit.trace(model, example, check_trace=False),
     "export": lambda *given: exported(*given).module(),
     "strict export": lambda *given: exported(*given, strict=True).module(),
-    "onnx by tracing": lambda *given: in_onnxruntime(*given, dynamo=False),
     "onnx": lambda *given: in_onnxruntime(*given, dynamo=True),
 }
 
@@ -105,9 +104,7 @@ def test_every_case_has_its_stand_in():
 @pytest.mark.parametrize("recorder", RECORDERS)
 def test_a_recording_is_right_on_other_inputs(recorder):
     names = [name for name in CASES if "export" in recorder or "backward" not in name]
-    if recorder == "onnx by tracing":
-        names = [name for name in names if name not in WITHOUT_ONNX]
-    elif recorder == "onnx":  # It is slow, and only translates what "export" has recorded.
+    if recorder == "onnx":  # It is slow, and only translates what "export" has recorded.
         names = [
             "mmcv._ext.roi_align_rotated_forward",
             "groundingdino._C.ms_deform_attn_forward",
@@ -115,6 +112,13 @@ def test_a_recording_is_right_on_other_inputs(recorder):
         ]
     model, example, other = all_cases(names)
     assert_same(RECORDERS[recorder](model, example, other)(*other), model(*other))
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in WITHOUT_ONNX])
+def test_onnx_by_tracing_is_right_on_other_inputs(name):
+    """One at a time, since how this exporter rewrites a write in place depends on the rest of the graph."""
+    model, example, other = all_cases([name])
+    assert_same(in_onnxruntime(model, example, other, dynamo=False)(*other), model(*other))
 
 
 @pytest.mark.parametrize("name", sorted(set(STAND_INS) - set(CASES)))
