@@ -55,9 +55,9 @@ class Detector(nn.Module):
         return boxes[logits.argsort(descending=True)[: settings.max_per_img]]
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        stage, settings, prepare = self.model.roi_head, self.model.test_cfg.rcnn, self.model.data_preprocessor
-        pixels = (image.permute(2, 0, 1).float().flip(0) - prepare.mean) / prepare.std
-        features = self.model.extract_feat(pixels[None])
+        stage, settings = self.model.roi_head, self.model.test_cfg.rcnn
+        pixels = self.model.data_preprocessor({"inputs": image.permute(2, 0, 1)[None]})["inputs"]
+        features = self.model.extract_feat(pixels)
         proposals = self.propose(features)
 
         strides, layer = stage.bbox_roi_extractor.featmap_strides, stage.bbox_roi_extractor.roi_layers[0]

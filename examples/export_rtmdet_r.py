@@ -23,9 +23,9 @@ class Detector(nn.Module):
         self.model = model
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        head, settings, prepare = self.model.bbox_head, self.model.test_cfg, self.model.data_preprocessor
-        pixels = (image.permute(2, 0, 1).float() - prepare.mean) / prepare.std
-        outputs = head(self.model.extract_feat(pixels[None]))
+        head, settings = self.model.bbox_head, self.model.test_cfg
+        pixels = self.model.data_preprocessor({"inputs": image.permute(2, 0, 1)[None]})["inputs"]
+        outputs = head(self.model.extract_feat(pixels))
         centres = head.prior_generator.grid_priors([x.shape[2:] for x in outputs[0]], device=image.device)
 
         levels = []

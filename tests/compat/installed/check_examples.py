@@ -21,6 +21,7 @@ DETECTORS = {
     "rtmdet_r": (
         "rotated_rtmdet/rotated_rtmdet_tiny-3x-dota.py",
         {
+            "data_preprocessor.bgr_to_rgb": True,  # unlike the config: the script must follow it
             "backbone.deepen_factor": 0.1,
             "backbone.widen_factor": 0.125,
             "neck.in_channels": [32, 64, 128],
