@@ -18,7 +18,17 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
 )
 
-WITHOUT_A_FORM = ("box_iou_quadri", "nms_quadri")
+# Any other function must refuse.
+WITH_A_FORM = (
+    "ms_deform_attn",
+    "ms_deform_attn_fused",
+    "roi_align_rotated",
+    "multi_level_roi_align_rotated",
+    "sample",
+    "deform_conv2d",
+    "box_iou_rotated",
+    "nms_rotated",
+)
 # From the parser's table of operators for TensorRT 10.15. CumSum and TopK are left out: too restricted.
 TENSORRT_TAKES = """
     Abs Add And Cast Ceil Clip Concat Constant ConstantOfShape Cos DeformConv Div Equal Expand Flatten Floor
@@ -53,7 +63,7 @@ def export(first, other, path, form="standard", dynamo=False, opset=None):
         options["dynamic_axes"] = {name: {i: f"{name}_{i}" for i in found} for name, found in axes.items()}
     arguments = then_using_sizes(as_module(first)), tuple(first.tensors()), path
     with rtkernels.onnx.export_as(form):
-        if first.function in WITHOUT_A_FORM:
+        if first.function not in WITH_A_FORM:
             with pytest.raises(Exception, match=f"{first.function} has no ONNX form"):
                 torch.onnx.export(*arguments, **options)
             return None

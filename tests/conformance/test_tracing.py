@@ -42,6 +42,7 @@ def test_opcheck(device, case):
 @every_example
 def test_one_compiled_graph_serves_every_size(device, case):
     first, other = two_sizes(case, device)
+    torch.compiler.reset()  # or the cases would share one limit on recompiles
     compiled = torch.compile(as_module(first).forward, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_right(first, through(compiled, first))
     with torch.compiler.set_stance("fail_on_recompile"):

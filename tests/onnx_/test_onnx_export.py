@@ -295,5 +295,5 @@ def test_export_in_a_fresh_process_needs_no_preparation(tmp_path):
 def test_an_unknown_form_is_refused():
     with pytest.raises(ValueError, match=r"'coreml'.*'no-loop'"), rtkernels.onnx.export_as("coreml"):
         pass
-    with pytest.raises(ValueError, match=r"'no-loop'.*'mmcv'"):
+    with pytest.raises(ValueError, match=r"'mmcv'.*'no-loop'"):
         rtkernels.onnx.convert("in.onnx", "out.onnx", form="mmcv")
