@@ -6,7 +6,11 @@ A file that exists is never rewritten.
 import inspect
 import io
 import json
+import os
 import pickle
+import tempfile
+from pathlib import Path
+from unittest import mock
 
 import release_cases as cases
 import torch
@@ -14,6 +18,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import rtkernels
 from rtkernels import compat, lab
+from rtkernels.ops import tuning_file
+from rtkernels.ops.declaration import operator_names
 
 
 def _one_per_line(entries):
@@ -93,9 +99,25 @@ def backward_program():
     return _saved(torch.export.save, _programs()[1])
 
 
+def sampler_program():
+    sampler = cases.learnt_filter()
+    program = _exported(lambda x: sampler.sample(*x[:2], parameters=x[2:]), cases.filtering(3))
+    return _saved(torch.export.save, program)
+
+
+def tuning():
+    """The speed-up is a placeholder: nothing is timed."""
+    key = "emulator", "roi_align_rotated", "float32, 8 channels, 1 level, NHWC"
+    entry = tuning_file.Entry(*key, tuning_file.digests(["roi_forward.cu"]), {"roi_forward_threads": 64}, 1.0)
+    with tempfile.TemporaryDirectory() as folder:
+        with mock.patch.dict(os.environ, RTKERNELS_TUNING=str(path := Path(folder, "tuning.json"))):
+            tuning_file.save(entry.card, [entry], operator_names())
+        return path.read_bytes()
+
+
 def _pickled_call(holder, method, arguments, keywords=None, expected=None):
     if expected is None:
-        expected = getattr(holder, method)(*arguments)
+        expected = getattr(holder, method)(*arguments, **keywords or {})
     return pickle.dumps(holder), method, arguments, keywords or {}, expected
 
 
@@ -105,7 +127,13 @@ def lab_objects():
     launch = lab.Variant(rtkernels.roi_align_rotated, launch={"roi_forward_threads": 64}, name="small blocks")
     function = lab.Variant("box_iou_rotated", forward=cases.centres_apart)
     value, *others = cases.attention(3)
+    *reads, widths = cases.filtering(3)
+    kernel = lab.Kernel("__global__ void scale(const float* x, float* y) { *y = *x * N; }", macros={"N": 3})
     stored = {
+        "sampler, parameters": _pickled_call(
+            cases.learnt_filter(), "sample", reads, {"parameters": [widths]}
+        ),
+        "kernel": _pickled_call(kernel.function(y=cases.shape_of, threads=1), "__call__", (torch.randn(1),)),
         "sampler, attention": _pickled_call(sampler, "ms_deform_attn", (value, cases.LEVELS, *others)),
         "sampler, RoIAlign": _pickled_call(sampler, "roi_align_rotated", (*cases.pooling(3), 2)),
         "variant, launch": _pickled_call(launch, "__call__", (*cases.pooling(3), 2)),
@@ -157,6 +185,8 @@ PARTS = {
     "bench.json": benchmark,
     "forward.pt2": forward_program,
     "backward.pt2": backward_program,
+    "sampler.pt2": sampler_program,
+    "tuning.json": tuning,
     "lab.pt": lab_objects,
     "patched.pt": patched_layers,
 }

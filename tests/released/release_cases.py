@@ -14,7 +14,9 @@ import torch
 
 import rtkernels
 import rtkernels.torch
+from rtkernels import _api, lab
 from rtkernels.cli import main
+from rtkernels.compat._deformable import dcnv2
 
 FOLDER = Path(__file__).parent
 LEVELS = [(7, 9), (4, 3)]
@@ -112,6 +114,21 @@ def convolution(n):
     return tuple(map(torch.randn, shapes))
 
 
+def _point_set_measures(sets, polygons):
+    """These operators are private, but a program exported under `compat.install` names them."""
+    found = (
+        _api._convex_iou(sets, polygons),
+        _api._convex_giou(sets, polygons),
+        _api._min_area_polygons(sets),
+        _api._points_in_polygons(sets[:, :2], polygons),
+    )
+    return torch.cat(found, 1)
+
+
+def point_sets(n):
+    return torch.rand(n, 18), torch.tensor([0, 0, 1, 0, 1, 1, 0, 1]) * 0.6 + torch.rand(n, 8) * 0.2
+
+
 # name: (a call on tensors, its inputs for n queries or boxes). Exported programs hold these calls, so an
 # entry is never changed. A new operator adds one.
 CALLS = {
@@ -159,6 +176,7 @@ CALLS = {
         lambda dets, scores, labels: rtkernels.nms_quadri(dets, scores, 0.1, labels)[0],
         lambda n: (torch.rand(3 * n, 8), torch.rand(3 * n), torch.arange(3 * n) % 2),
     ),
+    "point_sets": (_point_set_measures, point_sets),
     "nms": (
         lambda dets, scores, labels: rtkernels.nms_rotated(dets, scores, 0.1, labels)[0],
         lambda n: (boxes(3 * n), torch.rand(3 * n), torch.arange(3 * n) % 2),
@@ -177,7 +195,7 @@ def results(inputs):
 def gradients(inputs):
     """Of each result's sum of squares. NMS only selects, and has no backward operator."""
     found = {}
-    for name in sorted(inputs.keys() - {"nms"}):
+    for name in sorted(inputs.keys() - {"nms", "quadri_nms"}):
         tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs[name]]
         if (result := CALLS[name][0](*tensors)).requires_grad:
             leaves = [x for x in tensors if x.requires_grad]
@@ -203,7 +221,22 @@ def modules():
             rtkernels.DeformConv2d(4, 6, (3, 2), (2, 1), 1, groups=2),
             dict(zip(["input", "offset"], convolution(2), strict=False)),
         ),
+        (dcnv2.DCN(4, 6, 3, 1, 1), {"input": torch.randn(2, 4, 5, 6)}),
     ]
+
+
+def learnt_filter():
+    return lab.Sampler(lambda d, s: 1 / (1 + (d / s) ** 2), 2, ("reflect", "wrap"), normalize=True)
+
+
+def filtering(n):
+    """Values, points and a width for each group."""
+    return torch.randn(2, 5, 6, 2, 4), torch.randn(2, n, 2, 3, 2) * 4, torch.rand(2) + 0.5
+
+
+def shape_of(x):
+    """A user's rule. Stored functions name it, so it keeps its name and this file."""
+    return x.shape
 
 
 def centres_apart(bboxes1, bboxes2, iof, clockwise, out):

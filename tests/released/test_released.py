@@ -13,9 +13,17 @@ from release_cases import FOLDER
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import rtkernels
+from rtkernels.ops import tuning_file
+from rtkernels.runtime import emulator
 
-VERSIONS = sorted(path.name.removesuffix(".flags.json") for path in FOLDER.glob("*.flags.json"))
-pytestmark = pytest.mark.parametrize("version", VERSIONS)
+
+def releases_with(suffix):
+    return sorted(path.name.removesuffix(f".{suffix}") for path in FOLDER.glob(f"*.{suffix}"))
+
+
+@pytest.fixture(params=releases_with("flags.json"))
+def version(request):
+    return request.param
 
 
 def stored(version, suffix):
@@ -109,6 +117,37 @@ def test_exported_programs_run_on_other_inputs(version, tmp_path):
         wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
         with rtkernels.backend("reference"):
             assert_close(dict(found), function(wide))
+
+
+RUN_SAMPLER = """
+import sys, torch, rtkernels.lab
+
+torch.save(torch.export.load(sys.argv[1]).module()(torch.load(sys.argv[2])), sys.argv[2])
+"""
+
+
+@pytest.mark.parametrize("version", releases_with("sampler.pt2"))
+def test_an_exported_sampler_is_rebuilt_from_its_program(version, tmp_path):
+    torch.save(inputs := cases.filtering(3), exchange := tmp_path / "exchange.pt")
+    subprocess.run(
+        [sys.executable, "-c", RUN_SAMPLER, FOLDER / f"{version}.sampler.pt2", exchange], check=True
+    )
+    value, points, widths = (x.double() for x in inputs)
+    with rtkernels.backend("reference"):
+        assert_close(torch.load(exchange), cases.learnt_filter().sample(value, points, parameters=[widths]))
+
+
+@pytest.mark.parametrize("version", releases_with("tuning.json"))
+def test_a_stored_tuning_is_used_while_its_kernels_last(version, tuning_path):
+    content = stored(version, "tuning.json")
+    (entry,) = content["entries"]
+    entry["sources"] = tuning_file.digests(entry["sources"])  # as if no kernel had changed since
+    tuning_path.parent.mkdir()
+    tuning_path.write_text(json.dumps(content))
+    features = torch.ones(1, 8, 3, 3).contiguous(memory_format=torch.channels_last)
+    with rtkernels.backend("emulator"), emulator.dry_run() as launches:
+        rtkernels.roi_align_rotated(features, torch.zeros(1, 6), 2)
+    assert launches[0][1][0] == entry["launch"]["roi_forward_threads"] == 64
 
 
 def test_stored_modules_give_their_results(version):
