@@ -98,8 +98,9 @@ def _grid_sample(value: Value, shapes: Value, starts: Value, locations: Value, w
     maps = value.reshape(batch, value.size(1), heads * channels).transpose(0, 2, 1)
     maps = maps.reshape(planes, channels, sides.take(0), sides.take(1))
     # Queries last, so that the sum over points runs along whole rows.
-    grid = locations.where(locations.apply("Abs") < -_OUTSIDE, _OUTSIDE) * 2 - 1
-    grid = grid.transpose(0, 2, 3, 4, 1, 5).reshape(planes, points, queries, 2)
+    grid = locations.transpose(0, 2, 3, 4, 1, 5).reshape(planes, points, queries, 2)
+    # After the reshape: ONNX Runtime's arithmetic is ten times slower with the level's axis of 1 inside.
+    grid = grid.where(grid.apply("Abs") < -_OUTSIDE, _OUTSIDE) * 2 - 1
     shares = weights.transpose(0, 2, 3, 4, 1).reshape(planes, 1, points, queries)
     sums = (graph.op("GridSample", maps, grid) * shares).sum(axis=2)
     return sums.reshape(batch, heads * channels, queries).transpose(0, 2, 1)
