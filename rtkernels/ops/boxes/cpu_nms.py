@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rtkernels.ops.boxes.cpu_index import FAN, Index, Search, is_one_crowd
-from rtkernels.ops.boxes.cpu_table import LANES, TILE, Table, bits_of, lanes_from, meet, planes_of, set_bits
+from rtkernels.ops.boxes.cpu_table import LANES, TILE, Table, lanes_from, meet, planes_of
 from rtkernels.ops.boxes.rules import BOUNDS_SLACK
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu import simd
@@ -107,7 +107,7 @@ class _Winner:
         # sum. Every margin here covers float32's rounding and range, so that no test decides a result.
         least = select(given.cut > 0.0, given.cut / BOUNDS_SLACK * (1 - 2.0**-16), 0.0)
         self._area = minimum(area, 1e30)
-        self._areas = self._area * least - 1e-30, select(least > 0.0, (area + 1e-30) / least, math.inf)
+        self.areas = self._area * least - 1e-30, select(least > 0.0, (area + 1e-30) / least, math.inf)
         self._share = (least / (1.0 + least)).to("float32")
         self._margins = [(abs(self.bounds[i]) + abs(self.bounds[i + 2])) * 2.0**-22 + 1e-30 for i in (0, 1)]
 
@@ -123,7 +123,7 @@ class _Winner:
             for i in (0, 1)
         )
         needed = simd.fma(minimum(least_area, 1e30) + self._area, self._share, -1e-30)
-        alike = (most_area >= self._areas[0]) & (least_area <= self._areas[1])
+        alike = (most_area >= self.areas[0]) & (least_area <= self.areas[1])
         return meet(self.bounds, bounds) & alike & ~(width * height < needed)
 
     def enqueue(self, place: Value, indexed_area: Pointer | None = None) -> None:
@@ -164,11 +164,8 @@ def scan(geometry: Geometry) -> Body:
                     keep[0] = keep[0] + 1
                     keep[keep[0]] = order[row]
                 winner = _Winner(geometry, given, table, row, TILE)
-                for first, bounds, bits in table.words(winner.bounds, maximum(left, row + 1), right):
-                    areas = (table.areas + first).load(bounds[0].lanes)
-                    with when(bits & bits_of(areas >= 0.0) != 0):
-                        for bit in set_bits(bits & bits_of(winner.could_suppress(bounds, areas, areas))):
-                            winner.enqueue(first + bit)
+                for place in table.near(winner.bounds, maximum(left, row + 1), right, winner.areas):
+                    winner.enqueue(place)
                 winner.suppress_queued(indexed=False)
 
     return body

@@ -93,17 +93,15 @@ class Table:
     def gather(self, indices: Sequence[Value]) -> list[Value]:
         return gather(self.shapes, indices, self.fields)
 
-    def words(
-        self, bounds: Sequence[Value], start: Value, stop: Value
-    ) -> Iterator[tuple[Value, list[Value], Value]]:
-        """Loops over a range: each word's first shape, their bounds, and bits for those that meet these."""
+    def near(
+        self, bounds: Sequence[Value], start: Value, stop: Value, areas: Sequence[Value] = ()
+    ) -> Iterator[Value]:
+        """Loops over the shapes in a range whose bounds meet these, and whose area is between `areas`."""
         for first in loop(start, stop, WORD):
-            theirs = [(plane + first).load(WORD) for plane in self.planes]
+            meets = meet(bounds, [(plane + first).load(WORD) for plane in self.planes])
+            if areas:
+                area = (self.areas + first).load(WORD)
+                meets = meets & (area >= areas[0]) & (area <= areas[1])
             in_range = simd.constant(-1, "int64") >> (WORD - minimum(stop - first, WORD))
-            yield first, theirs, bits_of(meet(bounds, theirs)) & in_range
-
-    def near(self, bounds: Sequence[Value], start: Value, stop: Value) -> Iterator[Value]:
-        """Loops over the shapes in a range whose bounds meet these."""
-        for first, _, bits in self.words(bounds, start, stop):
-            for bit in set_bits(bits):
+            for bit in set_bits(bits_of(meets) & in_range):
                 yield first + bit
