@@ -84,7 +84,7 @@ def test_each_kind_of_vector_has_its_own_cached_kernels(tmp_path):
     settings = {"NUMBA_CACHE_DIR": tmp_path, "NUMBA_DEBUG_CACHE": 1}
     for kind in ("avx2", "neon"):
         log = finish(start("-c", ONE_CALL, "auto", RTKERNELS_VECTORS=kind, **settings))
-        assert "data saved" in log and "data loaded" not in log
+        assert "data compiled" in log and "data loaded" not in log
 
 
 def damage(files):
@@ -101,15 +101,14 @@ def test_a_damaged_cpu_cache_is_rebuilt_once(tmp_path):
     # The generic processor has no half conversion and no wide vectors, like the least of Arm and x86.
     settings = {"NUMBA_CACHE_DIR": tmp_path, "NUMBA_DEBUG_CACHE": 1, "NUMBA_CPU_NAME": "generic"}
 
-    def saved_and_loaded():
+    def compiled_and_loaded():
         log = finish(start("-c", ONE_CALL, "auto", **settings))
-        return log.count("data saved"), log.count("data loaded")
+        return log.count("data compiled"), log.count("data loaded")
 
-    kernels, _ = saved_and_loaded()
+    kernels, _ = compiled_and_loaded()
     assert kernels > 1
-    for pattern in ("*.nbc", "*.nbi"):
-        damage(tmp_path.rglob(pattern))
-        assert [saved_and_loaded(), saved_and_loaded()] == [(kernels, 0), (0, kernels)]
+    damage((tmp_path / "rtkernels" / "cpu").iterdir())
+    assert [compiled_and_loaded(), compiled_and_loaded()] == [(kernels, 0), (0, kernels)]
 
 
 def test_a_damaged_emulator_cache_is_rebuilt_once(tmp_path):
@@ -119,25 +118,27 @@ def test_a_damaged_emulator_cache_is_rebuilt_once(tmp_path):
     finish(start("-c", ONE_CALL, "emulator", XDG_CACHE_HOME=tmp_path, PATH=""))  # no g++, so no build
 
 
-def test_an_edit_anywhere_replaces_the_cached_kernels(tmp_path):
-    shutil.copytree(ROOT / "rtkernels", tmp_path / "rtkernels", ignore=shutil.ignore_patterns("__pycache__"))
-    (script := tmp_path / "call.py").write_text(ONE_CALL)  # beside the copy, which it therefore imports
+def test_copies_of_the_package_share_kernels_until_traced_code_changes(tmp_path):
+    def compiled(copy, edited=None):
+        if not (package := tmp_path / copy / "rtkernels").exists():
+            ignored = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(ROOT / "rtkernels", package, ignore=ignored, copy_function=shutil.copy)
+        if edited:
+            with (package / edited).open("a") as file:
+                file.write("# edited\n")
+        (script := package.with_name("call.py")).write_text(ONE_CALL)  # beside the copy, which it imports
+        log = finish(start(script, "auto", NUMBA_CACHE_DIR=tmp_path / "cache", NUMBA_DEBUG_CACHE=1))
+        return log.count("data compiled")
 
-    def cached():
-        finish(start(script, "auto", NUMBA_CACHE_DIR=tmp_path / "cache"))
-        return set(tmp_path.rglob("*.nb[ic]"))
-
-    before = cached()
-    with (tmp_path / "rtkernels" / "__main__.py").open("a") as file:
-        file.write("# edited\n")
-    after = cached()
-    assert len(after) == len(before) > 0 and not after & before
+    kernels = compiled("first")
+    assert kernels > 0
+    assert compiled("second", "ops/roi_align/cuda.py") == 0
+    assert compiled("second", "ops/sampling/taps.py") == kernels
+    assert compiled("first") == 0
 
 
 @pytest.mark.parametrize("name", ["auto", "emulator"])
 def test_no_writable_cache(tmp_path, name):
     (blocked := tmp_path / "a file").touch()  # nothing can be made beneath it, even by root
     settings = dict.fromkeys(("NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"), blocked / "cache")
-    program = "import numba.core.caching as c; del c.CacheImpl._locator_classes[1]"  # __pycache__
-    program += ONE_CALL
-    assert finish(start("-c", program, name, NUMBA_DEBUG_CACHE=1, **settings)) == ""
+    assert finish(start("-c", ONE_CALL, name, **settings)) == ""

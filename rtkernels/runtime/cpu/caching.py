@@ -1,40 +1,70 @@
-"""Numba's disk cache, made to notice edits to any of our files, and to mend and tidy itself."""
+"""Keeps what Numba compiles in `runtime.caches`, under a name that holds no path and no time.
+
+Numba's own cache does not serve: it watches only a function's own file, while a kernel is traced through
+many, and it starts afresh when that file moves.
+"""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
-from contextlib import suppress
+import pickle
+import sys
 from pathlib import Path
 from typing import Any
 
-from numba.core.caching import FunctionCache
+import llvmlite
+import numba
+from numba.core import caching, compiler, serialize
 
-from rtkernels.runtime import seals
+from rtkernels.runtime import caches
+
+_PACKAGE = Path(__file__).parents[2]
+_TRACED = "runtime/cpu/*.py", "runtime/arrays.py", "ops/*/*.py", "lab/_formula.py", "lab/_profile.py"
+# In an operator's folder. A file that is not named here counts, which at worst costs a needless compile.
+_NEVER_TRACED = "__init__", "cuda", "derivatives", "onnx", "record", "reference"
 
 
 def digest(*parts: bytes) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
-# Numba watches only a function's own file, while a kernel is traced through many.
-_sources = filter(Path.is_file, sorted(Path(__file__).parents[2].rglob("*.py")))
-PACKAGE_DIGEST = digest(*map(Path.read_bytes, _sources))
+def traced_files() -> list[Path]:
+    """Those whose code or constants can end up in a kernel."""
+    found = [path for pattern in _TRACED for path in sorted(_PACKAGE.glob(pattern)) if path.is_file()]
+    return [path for path in found if not path.name.startswith(_NEVER_TRACED)]
 
 
-def compile_cached(function: Any, name: str, decorator: Callable[..., Any]) -> Any:
-    """`decorator(cache=...)(function)`, with cache files of its own: processes race on a shared index."""
-    function.__qualname__ = name = f"{name}_{PACKAGE_DIGEST}"
-    try:
-        folder = Path(FunctionCache(function).cache_path)  # holds only this installation's kernels
-        for file in folder.glob("*.nb[ic]"):
-            if PACKAGE_DIGEST not in file.name or (name in file.name and not seals.is_intact(file)):
-                file.unlink(missing_ok=True)
-        compiled = decorator(cache=True)(function)
-    except Exception:  # An unwritable or full cache. A real error comes again below.
-        return decorator(cache=False)(function)
-    with suppress(OSError):
-        for file in folder.glob(f"*{name}*.nb[ic]"):
-            if not seals.is_intact(file):
-                seals.seal(file)
-    return compiled
+_SOURCES = digest(*map(Path.read_bytes, traced_files()))
+
+
+class _Entry(caching.NullCache):
+    """The cache of one function with one signature."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def _file(self, codegen: Any) -> str:
+        tools = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag, sys.platform
+        return f"{self.name}_{digest(repr((_SOURCES, tools, codegen.magic_tuple())).encode())}"
+
+    def _report(self, event: str) -> None:
+        if numba.config.DEBUG_CACHE:
+            print(f"[cache] data {event}: {self.name}")
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        content = caches.load("cpu", self._file(context.codegen()))
+        if content is None:
+            return None
+        self._report("loaded")
+        context.refresh()
+        return compiler.CompileResult._rebuild(context, *pickle.loads(content))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        self._report("compiled")
+        caches.store("cpu", self._file(result.codegen), serialize.dumps(result._reduce()))
+
+
+def cached(uncompiled: Any, name: str) -> Any:
+    """Gives a Numba dispatcher or C callback its cache. `name` says what it is specialised on."""
+    uncompiled._cache = _Entry(name)
+    return uncompiled

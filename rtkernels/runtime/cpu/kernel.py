@@ -13,17 +13,18 @@ import struct
 import types
 import typing
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from rtkernels.runtime import forks
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu import simd, threads
-from rtkernels.runtime.cpu.caching import compile_cached, digest
+from rtkernels.runtime.cpu.caching import cached, digest
 from rtkernels.runtime.cpu.memory import Pointer
 from rtkernels.runtime.cpu.vectors import VECTORS
 from rtkernels.runtime.host import Host
@@ -35,8 +36,7 @@ _SIGNATURE = numba.void(numba.int64, numba.int64)
 _HEADER = 2  # words before the arguments: the numbers of tasks and of workers
 _COUNTER_WORDS = 16  # after them, each range counts its claimed tasks in cache lines of its own
 
-# A placeholder: each kernel gets a copy of `_work` with its own globals, since Numba's cache
-# never hits for a closure over an intrinsic.
+# A placeholder: each kernel gets a copy of `_work` with its own globals.
 _traced: Any = None
 
 
@@ -88,7 +88,10 @@ class CpuKernel:
         self._pack_into, self._first_counter = layout.pack_into, _HEADER + len(dtypes) + _COUNTER_WORDS
         scope = {**globals(), "_traced": _trace(body, arguments, dtypes, self._first_counter)}
         entry = types.FunctionType(_work.__code__, scope, name)
-        self._compiled = compile_cached(entry, name, partial(numba.cfunc, _SIGNATURE))
+        entry.__qualname__ = name  # its symbol, which must differ from those of kernels cached earlier
+        callback = CFunc(entry, (_SIGNATURE.args, _SIGNATURE.return_type), locals={}, options={})
+        self._compiled = cached(callback, name)
+        self._compiled.compile()
         self._call = self._compiled.ctypes
 
     def run(self, host: Host, tasks: int, workers: int, arguments: tuple[Any, ...]) -> None:

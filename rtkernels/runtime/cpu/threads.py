@@ -7,7 +7,7 @@ import ctypes
 import multiprocessing
 import os
 import threading
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from rtkernels.runtime import forks
-from rtkernels.runtime.cpu.caching import compile_cached
+from rtkernels.runtime.cpu.caching import cached
 
 _PF_FORKNOEXEC = 0x40
 # Waking a worker costs about as much as this many multiply-adds.
@@ -88,10 +88,10 @@ def _start_pool() -> None:
 def _parallel_loop() -> Any:
     with forks.postponed:
         _start_pool()
-        signature = numba.void(numba.int64, numba.int64, numba.int64)
-        return compile_cached(
-            _run_workers, "workers", partial(numba.njit, signature, parallel=True, nogil=True)
-        )
+        loop = cached(numba.njit(_run_workers, parallel=True, nogil=True), "workers")
+        loop.compile(numba.void(numba.int64, numba.int64, numba.int64))
+        loop.disable_compile()
+        return loop
 
 
 def spread(function: int, block: int, workers: int) -> bool:

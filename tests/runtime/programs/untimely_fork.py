@@ -40,10 +40,12 @@ elif moment == "build":
 elif moment == "signature":
     hold_up_in(source, "signature")
 else:
-    import numba.core.caching
+    import numba.core.compiler
+
+    from rtkernels.runtime import caches
 
     if moment == "compile":
-        hold_up_in(numba.core.caching.Cache, "load_overload")
+        hold_up_in(caches, "load")
     else:
         hold_up_in(numba.core.compiler, "compile_extra")
         first = numba.njit(lambda: 1)
