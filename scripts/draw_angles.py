@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.patches import Arc, Polygon
 
 import rtkernels
-from rtkernels.testing.photo import load
+from rtkernels._photo import load
 
 X, Y, WIDTH, HEIGHT, DEGREES = 290, 170, 300, 180, 30
 BLUE, YELLOW = "#00c2ff", "#ffd400"

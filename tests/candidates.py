@@ -4,7 +4,7 @@ import pytest
 
 from rtkernels.ops.tuning import LAUNCH, is_switch
 from rtkernels.runtime import emulator, route
-from rtkernels.testing.sites import key_for
+from rtkernels.tune.sites import key_for
 
 ALL_ON = {name: True for name in LAUNCH if is_switch(name)}
 

@@ -22,8 +22,8 @@ from tqdm import tqdm
 from rtkernels.cli import CommandError
 from rtkernels.cli.suites import SUITES
 from rtkernels.runtime.files import write_whole
-from rtkernels.testing.operators import records
-from rtkernels.testing.timing import Contest, Timing, hold
+from rtkernels.tune.timing import Contest, Timing, hold
+from rtkernels.verify.records import records
 
 _PACKAGES = (
     "torch numba cupy-cuda13x cupy-cuda12x torchvision mmcv torch-ms-deform-attn deformops "

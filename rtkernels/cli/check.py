@@ -13,10 +13,10 @@ from rtkernels.cli import CommandError
 from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import operator_names
 from rtkernels.runtime import cuda
-from rtkernels.testing.backends import BACKENDS, has_gpu, status
-from rtkernels.testing.operators import functions
-from rtkernels.testing.tuner import described
-from rtkernels.testing.verify import Verifier
+from rtkernels.tune.tuner import described
+from rtkernels.verify.backends import BACKENDS, has_gpu, status
+from rtkernels.verify.records import functions
+from rtkernels.verify.verifier import Verifier
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

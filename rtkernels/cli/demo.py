@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
 
 import rtkernels
+from rtkernels._photo import CREDIT, load
 from rtkernels.cli import CommandError, _demo_picture
+from rtkernels.ops.attention.record import grid_sample_attention, pixel_centres
 from rtkernels.runtime.files import write_whole
-from rtkernels.testing.operators.attention import grid_sample_attention, pixel_centres
-from rtkernels.testing.photo import CREDIT, load
-from rtkernels.testing.timing import median_milliseconds, relative_error
+from rtkernels.tune.timing import median_milliseconds, relative_error
 
 _SIDE, _CROP, _LEVELS = 480, (112, 152), 3
 _TOLERANCE = 1e-3

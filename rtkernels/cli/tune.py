@@ -17,12 +17,12 @@ from rtkernels.cli import CommandError
 from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import operator_names
 from rtkernels.runtime import cuda
-from rtkernels.testing.backends import status
-from rtkernels.testing.calls import Call
-from rtkernels.testing.operators import records, workload
-from rtkernels.testing.record import Record
-from rtkernels.testing.sites import Site
-from rtkernels.testing.tuner import OutOfTime, Stage, Tuner, candidate_kernels, described, parameters_of
+from rtkernels.tune.sites import Site
+from rtkernels.tune.tuner import OutOfTime, Stage, Tuner, candidate_kernels, described, parameters_of
+from rtkernels.verify.backends import status
+from rtkernels.verify.calls import Call
+from rtkernels.verify.record import Record
+from rtkernels.verify.records import records, workload
 
 _DTYPES = ("float32", "bfloat16", "float16")
 

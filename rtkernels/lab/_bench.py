@@ -20,11 +20,11 @@ from rtkernels.lab._results import Results, Row
 from rtkernels.lab._variant import Variant
 from rtkernels.runtime import route
 from rtkernels.runtime.emulator import Counts
-from rtkernels.runtime.launch import CompileError, Kernel
-from rtkernels.testing.calls import Call
-from rtkernels.testing.cases import Case
-from rtkernels.testing.operators import record_of
-from rtkernels.testing.timing import Contest, hold
+from rtkernels.runtime.launch import CompileError, CudaKernel
+from rtkernels.tune.timing import Contest, hold
+from rtkernels.verify.calls import Call
+from rtkernels.verify.cases import Case
+from rtkernels.verify.records import record_of
 
 
 def _miniatures(calls: Sequence[Call]) -> list[Case]:
@@ -44,12 +44,12 @@ class _Race:
         self.remarks: list[str] = []
         self.sound: dict[str, Candidate] = {}
 
-    def _emulated(self, candidate: Candidate) -> list[Kernel]:
+    def _emulated(self, candidate: Candidate) -> list[CudaKernel]:
         """Found by trying, since any function may hide a kernel."""
         launches = (launched_kernels(call, candidate.function(call), self.backward) for call in self.calls)
         return [kernel for kernels in launches for kernel in kernels] if self.device == "cpu" else []
 
-    def _describe_kernels(self, row: Row, candidate: Candidate, kernels: list[Kernel]) -> None:
+    def _describe_kernels(self, row: Row, candidate: Candidate, kernels: list[CudaKernel]) -> None:
         def runner(call: Call) -> Callable[[], Any]:
             return candidate.narrowed(call).runner(self.backward, candidate.function(call))
 

@@ -13,9 +13,9 @@ from rtkernels.lab._function import Function
 from rtkernels.lab._inputs import UsersCase, built_in_name
 from rtkernels.lab._kernel import Kernel
 from rtkernels.lab._scope import Scope
-from rtkernels.testing.calls import Call
-from rtkernels.testing.cases import Case
-from rtkernels.testing.operators import record_of
+from rtkernels.verify.calls import Call
+from rtkernels.verify.cases import Case
+from rtkernels.verify.records import record_of
 
 
 def _accepts(function: Any, keyword: str) -> bool:

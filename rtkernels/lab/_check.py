@@ -16,9 +16,9 @@ from rtkernels.lab._function import Function
 from rtkernels.lab._inputs import Generated, Given, workloads_for
 from rtkernels.lab._variant import Variant
 from rtkernels.runtime import route
-from rtkernels.testing.backends import status
-from rtkernels.testing.cases import Case
-from rtkernels.testing.verify import NOT_EMULATED, Failure, Verifier
+from rtkernels.verify.backends import status
+from rtkernels.verify.cases import Case
+from rtkernels.verify.verifier import NOT_EMULATED, Failure, Verifier
 
 _status = cache(status)
 _ODD_SIZES = (3, 31, 32, 33, 255, 256, 257, 1025)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from rtkernels.runtime import emulator
-from rtkernels.testing.calls import Call, listed
-from rtkernels.testing.operators import functions
+from rtkernels.verify.calls import Call, listed
+from rtkernels.verify.records import functions
 
 HEADINGS = ("sectors", "atomics", "bank conflicts")
 _NOT_TIMES = "Sectors, atomics and bank conflicts are counts from the emulator, not times."

@@ -18,10 +18,10 @@ from rtkernels.ops.checks import Description
 from rtkernels.ops.declaration import Backward, Operator
 from rtkernels.runtime import route
 from rtkernels.runtime.arrays import FLOATS
-from rtkernels.testing.calls import listed
 from rtkernels.torch import binding
 from rtkernels.torch.bridge import has_kernels
 from rtkernels.torch.registration import register
+from rtkernels.verify.calls import listed
 
 
 def _refuse(host: Any, incoming: Any, shape: Any, dtype: str, message: str) -> NoReturn:

@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 import rtkernels
 from rtkernels.runtime import emulator, route
-from rtkernels.runtime.launch import Kernel
-from rtkernels.testing.calls import Call, listed
-from rtkernels.testing.cases import Case
-from rtkernels.testing.operators import functions, record_of, workload
-from rtkernels.testing.record import Record
+from rtkernels.runtime.launch import CudaKernel
+from rtkernels.verify.calls import Call, listed
+from rtkernels.verify.cases import Case
+from rtkernels.verify.record import Record
+from rtkernels.verify.records import functions, record_of, workload
 
 
 def built_in_name(function: Any) -> str | None:
@@ -146,7 +146,7 @@ def workloads_for(inputs: Any, records: Sequence[Record], function: str) -> dict
     return workloads
 
 
-def launched_kernels(call: Call, function: Callable[..., Any] | None, backward: bool) -> list[Kernel]:
+def launched_kernels(call: Call, function: Callable[..., Any] | None, backward: bool) -> list[CudaKernel]:
     """What a call would run in the emulator, without running it there."""
     with emulator.dry_run() as launches:
         call.runner(backward, function)()

@@ -19,8 +19,8 @@ from rtkernels.runtime.arrays import CPU, Array, from_dlpack
 from rtkernels.runtime.emulator import KernelFault
 from rtkernels.runtime.host import CupyHost, Host, NumpyHost
 from rtkernels.runtime.source import C_TYPES
-from rtkernels.testing.calls import listed
 from rtkernels.torch.bridge import TorchHost, view
+from rtkernels.verify.calls import listed
 
 FILE = "kernel.cu"
 _GENERIC = "scalar_t"
@@ -117,7 +117,7 @@ class Launcher:
         self._source, self._macros = str(source), dict(macros or {})
         own = _GENERIC in self._macros or re.search(rf"(using|define)\s+{_GENERIC}\b|{_GENERIC}\s*;", source)
         self._follows_dtype = _GENERIC in source and not own
-        self._kernels: dict[str, launch.Kernel] = {}
+        self._kernels: dict[str, launch.CudaKernel] = {}
         usual = self._specialised("float32")
         compile_now([usual], {FILE: self._source})
         self._parameters = usual.parameters
@@ -133,7 +133,7 @@ class Launcher:
     def __deepcopy__(self, memo: Any) -> Launcher:
         return self  # it never changes, and models that hold one get copied
 
-    def _specialised(self, dtype: str) -> launch.Kernel:
+    def _specialised(self, dtype: str) -> launch.CudaKernel:
         dtype = dtype if self._follows_dtype else "float32"
         if dtype not in self._kernels:
             if dtype not in C_TYPES:
@@ -143,10 +143,10 @@ class Launcher:
             headers = [file for word, file in (("half", "fp16"), ("bfloat16", "bf16")) if word in text]
             main = "".join(f"#include <cuda_{file}.h>\n" for file in headers) + f'#include "{FILE}"'
             sources = {"main": main, FILE: _with_c_linkage(self._source)}
-            self._kernels[dtype] = launch.Kernel("main", self.name, macros, route.Variant(sources))
+            self._kernels[dtype] = launch.CudaKernel("main", self.name, macros, route.Overrides(sources))
         return self._kernels[dtype]
 
-    def _specialised_for(self, values: Mapping[str, Any]) -> launch.Kernel:
+    def _specialised_for(self, values: Mapping[str, Any]) -> launch.CudaKernel:
         dtypes = [values[name].dtype for name in self._generic if values.get(name) is not None]
         return self._specialised(dtypes[0] if dtypes else "float32")
 

@@ -15,9 +15,9 @@ from rtkernels.lab._display import Table, Tabular
 from rtkernels.lab._sources import MISSING_CRT, explained
 from rtkernels.runtime import cuda, emulator, nvrtc
 from rtkernels.runtime.emulator.lacks import NotEmulated
-from rtkernels.runtime.launch import CompileError, Kernel
+from rtkernels.runtime.launch import CompileError, CudaKernel
 
-_reports: WeakKeyDictionary[Kernel, dict[int, nvrtc.Report]] = WeakKeyDictionary()
+_reports: WeakKeyDictionary[CudaKernel, dict[int, nvrtc.Report]] = WeakKeyDictionary()
 
 
 @cache
@@ -48,7 +48,7 @@ class Resources(Tabular, dict[str, nvrtc.Report]):
     """
 
     def __init__(
-        self, kernels: Iterable[Kernel], architecture: int | str | None, edited: Mapping[str, str]
+        self, kernels: Iterable[CudaKernel], architecture: int | str | None, edited: Mapping[str, str]
     ) -> None:
         self.counts: dict[str, emulator.Counts] = {}
         self._remarks: list[str] = []
@@ -81,7 +81,7 @@ class Resources(Tabular, dict[str, nvrtc.Report]):
         return Table(f"Compiled for sm_{self.architecture}", headings, rows, footnote)
 
 
-def compile_now(kernels: Iterable[Kernel], edited: Mapping[str, str]) -> None:
+def compile_now(kernels: Iterable[CudaKernel], edited: Mapping[str, str]) -> None:
     """With NVRTC if it is installed, else for the emulator. What the compiler lacks, the launch will say."""
     if has_nvrtc():
         try:

@@ -15,8 +15,8 @@ from rtkernels.lab._display import Table, Tabular, figure
 from rtkernels.lab._variant import Variant
 from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import operator_names
-from rtkernels.testing.calls import Call
-from rtkernels.testing.sites import sites_of
+from rtkernels.tune.sites import sites_of
+from rtkernels.verify.calls import Call
 
 _NOT_TIMED = "CUDA source ran in the emulator, which says nothing about speed, so it has no time."
 

@@ -22,8 +22,8 @@ from rtkernels.lab._scope import Scope
 from rtkernels.ops.sample import GATHER
 from rtkernels.ops.sample.rules import BORDERS, MAX_TAPS
 from rtkernels.ops.sampling.filters import Filter
-from rtkernels.testing.calls import Call
-from rtkernels.testing.operators import record_of, records
+from rtkernels.verify.calls import Call
+from rtkernels.verify.records import record_of, records
 
 _MOST_RADIUS = 8
 

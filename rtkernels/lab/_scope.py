@@ -14,9 +14,9 @@ from rtkernels.lab._counts import count
 from rtkernels.lab._inputs import launched_kernels, workloads_for
 from rtkernels.lab._resources import Resources
 from rtkernels.runtime import emulator, route
-from rtkernels.runtime.launch import Kernel
-from rtkernels.testing.calls import Call
-from rtkernels.testing.record import Record
+from rtkernels.runtime.launch import CudaKernel
+from rtkernels.verify.calls import Call
+from rtkernels.verify.record import Record
 
 _Self = TypeVar("_Self", bound="Scope")
 
@@ -56,7 +56,7 @@ class Scope:
         self.name = name
         self._records, self._filter, self._edited = records, filter, edited or {}
         operators = tuple(function for record in records for function in record.functions)
-        self._layer = route.Variant(functions=passes, filter=filter, operators=operators)
+        self._layer = route.Overrides(functions=passes, filter=filter, operators=operators)
         self._key = route.register(self._layer, _identity.key_for(self._kind, arguments))
 
     @classmethod
@@ -95,7 +95,7 @@ class Scope:
         """Whether a standard case is one that it can run."""
         return True
 
-    def _kernels(self, inputs: Any = None) -> list[Kernel]:
+    def _kernels(self, inputs: Any = None) -> list[CudaKernel]:
         """The CUDA kernels, forward and backward, that these inputs need."""
         if inputs is None:
             calls = [case.call() for record in self._records for case in record.kernels.typical]
@@ -131,7 +131,7 @@ class Scope:
         return found
 
 
-def _rebuild(key: str) -> route.Variant:
+def _rebuild(key: str) -> route.Overrides:
     try:
         kind, arguments = _identity.read(key)
         return Scope._classes[kind]._rebuilt(**arguments)._layer

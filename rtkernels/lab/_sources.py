@@ -41,7 +41,7 @@ def _named(text: str, file: str) -> Source:
 
 def source(file: str) -> Source:
     """A built-in kernel's CUDA source, such as "attention_forward.cu", or a header that it includes."""
-    known = sorted(path.name for path in files.CUDA_SRC.iterdir())
+    known = sorted(files.paths())
     for name in (file, f"{file}.cu"):
         if name in known:
             return _named(files.read(name), name)
@@ -49,7 +49,7 @@ def source(file: str) -> Source:
 
 
 def _quoted(file: str, line: int, edited: Mapping[str, str]) -> str:
-    known = file in edited or (files.CUDA_SRC / file).is_file()
+    known = file in edited or file in files.paths()
     lines = (edited[file] if file in edited else files.read(file)).split("\n") if known else []
     return f"\n{line:>6} | {lines[line - 1].strip()}" if 0 < line <= len(lines) else ""
 

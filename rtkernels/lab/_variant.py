@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import importlib
 import inspect
 import re
@@ -19,9 +20,9 @@ from rtkernels.runtime import route
 from rtkernels.runtime.emulator import KernelFault
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import CompileError
-from rtkernels.runtime.source import CUDA_SRC, assemble
-from rtkernels.testing.operators import functions, record_of
-from rtkernels.testing.record import Kernels
+from rtkernels.runtime.source import assemble, paths
+from rtkernels.verify.record import Kernels
+from rtkernels.verify.records import functions, record_of
 
 
 @cache
@@ -30,7 +31,7 @@ def _built_in_pass(package: str, backend: str, name: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(f"rtkernels.ops.{package}.{file}"), name)
 
 
-def _with(host: Host, backend: str, changes: route.Variant) -> Host:
+def _with(host: Host, backend: str, changes: route.Overrides) -> Host:
     other = object.__new__(type(host))
     for slot in Host.__slots__:
         setattr(other, slot, getattr(host, slot))
@@ -39,7 +40,7 @@ def _with(host: Host, backend: str, changes: route.Variant) -> Host:
 
 
 def _kernel_files(kernels: Kernels) -> list[str]:
-    return sorted(path.name for path in CUDA_SRC.glob(kernels.files))
+    return sorted(fnmatch.filter(paths(), kernels.files))
 
 
 def _by_file(source: Any, kernels: Kernels) -> dict[str, str]:
@@ -62,7 +63,7 @@ def _by_file(source: Any, kernels: Kernels) -> dict[str, str]:
     return found
 
 
-def _refuse_what_has_no_effect(function: str, kernels: Kernels, changes: route.Variant) -> None:
+def _refuse_what_has_no_effect(function: str, kernels: Kernels, changes: route.Overrides) -> None:
     text = "".join(assemble(file, {}, changes.sources) for file in _kernel_files(kernels))
     files = sorted(set(re.findall(r'^#line 1 "(.+)"', text, re.MULTILINE)))
     for file in changes.sources:
@@ -148,7 +149,7 @@ class Variant(Scope):
         kernels = record_of(function).kernels
         sources = {} if source is None else _by_file(source, kernels)
         self._operator, self._forward, self._backward = function, forward, backward
-        self._changes = route.Variant(sources, dict(macros or {}), dict(launch or {}))
+        self._changes = route.Overrides(sources, dict(macros or {}), dict(launch or {}))
         _refuse_what_has_no_effect(function, kernels, self._changes)
         self._changes_cuda = bool(sources or macros or launch)
         self._cpu_passes = _cpu_passes(function, kernels, forward=forward, backward=backward)

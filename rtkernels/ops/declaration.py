@@ -15,7 +15,7 @@ from rtkernels.ops import tuning_file
 from rtkernels.ops.checks import Description, expect_floats, expect_shape, signature
 from rtkernels.runtime.arrays import CPU, FLOATS, Array
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.route import BUILT_IN, Variant
+from rtkernels.runtime.route import BUILT_IN, Overrides
 
 # A call's arguments, with the number of arrays in place of each array, list of arrays or None.
 Settings = tuple[Any, ...]
@@ -162,7 +162,7 @@ class Operator:
         words += [self.tuned_by(*arguments)] if self.tuned_by else []
         return ", ".join(words + ["deterministic"] * host.deterministic)
 
-    def _variant(self, host: Host, arguments: Sequence[Any]) -> Variant:
+    def _variant(self, host: Host, arguments: Sequence[Any]) -> Overrides:
         """The saved tuning, unless the lab has a variant in force."""
         if host.variant.observer:
             host.variant.observer(host, self, arguments)

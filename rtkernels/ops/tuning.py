@@ -6,7 +6,7 @@ to a candidate kernel, which stays off until a measurement on a card favours it.
 
 from __future__ import annotations
 
-from rtkernels.runtime.route import Variant
+from rtkernels.runtime.route import Overrides
 
 LAUNCH = {
     # Threads per block, a multiple of 32.
@@ -69,7 +69,7 @@ def choices(name: str) -> tuple[int, ...]:
     return by_suffix[0] if by_suffix else (max(1, LAUNCH[name] // 2), LAUNCH[name], LAUNCH[name] * 2)
 
 
-def launch_table(variant: Variant) -> dict[str, int]:
+def launch_table(variant: Overrides) -> dict[str, int]:
     for name, value in variant.tuning.items():
         if name not in LAUNCH:
             raise ValueError(f"unknown launch parameter {name!r}; expected one of {', '.join(LAUNCH)}")

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from rtkernels.ops.tuning import LAUNCH, launch_table
 from rtkernels.runtime import cuda, files, source
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.route import Variant
+from rtkernels.runtime.route import Overrides
 
 FORMAT = 1
 _LOCK_SECONDS = 60
@@ -36,7 +36,7 @@ class OtherFormatError(ValueError):
     """The file is another release's or another program's, so it is neither read nor written."""
 
 
-_in_use: dict[str, dict[Key, Variant]] = {}  # by backend and device
+_in_use: dict[str, dict[Key, Overrides]] = {}  # by backend and device
 _warned: set[str] = set()
 after_change: list[Callable[[], None]] = []  # called when this process has changed its tuning
 
@@ -60,7 +60,7 @@ def _digest(file: str) -> str:
 
 def digests(names: Iterable[str]) -> dict[str, str]:
     """Of those that are our kernels, each with the headers that it includes."""
-    return {name: _digest(name) for name in sorted({*names} & {*os.listdir(source.CUDA_SRC)})}
+    return {name: _digest(name) for name in sorted({*names} & source.paths().keys())}
 
 
 def _stored() -> list[Any]:
@@ -91,7 +91,7 @@ def _objection(entry: Entry, operators: Collection[str]) -> str:
     if unknown := entry.launch.keys() - LAUNCH.keys():
         return f"unknown launch parameter {min(unknown)!r}"
     try:
-        launch_table(Variant(tuning=entry.launch))
+        launch_table(Overrides(tuning=entry.launch))
     except ValueError as error:
         return f"damaged, since {error}"
     return ""
@@ -120,13 +120,13 @@ def read(card: str, operators: Collection[str]) -> tuple[list[Entry], str]:
     )
 
 
-def in_use(host: Host, operators: Callable[[], Collection[str]]) -> dict[Key, Variant]:
+def in_use(host: Host, operators: Callable[[], Collection[str]]) -> dict[Key, Overrides]:
     """The file is read at a process's first launch on each device. With no file, the card is not asked."""
     place = f"{host.backend} {host.device}"
     if (found := _in_use.get(place)) is not None:
         return found
     entries, complaint = read(card_of(host), operators()) if os.path.exists(path()) else ([], "")
-    mine = {(entry.operator, entry.specialisation): Variant(tuning=entry.launch) for entry in entries}
+    mine = {(entry.operator, entry.specialisation): Overrides(tuning=entry.launch) for entry in entries}
     found = _in_use.setdefault(place, mine)
     # Of several threads, one warns; and so does only the first of several devices.
     if found is mine and complaint and complaint not in _warned:

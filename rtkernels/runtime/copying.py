@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rtkernels.runtime.arrays import CPU, Array
-from rtkernels.runtime.launch import Kernel, Launcher, blocks_for
+from rtkernels.runtime.launch import CudaKernel, Launcher, blocks_for
 from rtkernels.runtime.source import C_TYPES
 
 _THREADS = 256
@@ -21,9 +21,9 @@ def _bfloat16_bits(values: Any) -> Any:
 
 
 @cache
-def copy_kernel(destination: str, source: str, rank: int) -> Kernel:
+def copy_kernel(destination: str, source: str, rank: int) -> CudaKernel:
     macros = {"TO_T": C_TYPES[destination], "FROM_T": C_TYPES[source], "RANK": rank}
-    return Kernel("copy.cu", "strided_copy", macros)
+    return CudaKernel("copy.cu", "strided_copy", macros)
 
 
 def copy(host: Launcher, destination: Array, source: Array) -> None:

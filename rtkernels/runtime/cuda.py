@@ -10,7 +10,7 @@ from functools import cache, lru_cache, partial
 from typing import Any
 
 from rtkernels.runtime.arrays import Array
-from rtkernels.runtime.launch import CompileError, Kernel
+from rtkernels.runtime.launch import CompileError, CudaKernel
 
 # Statuses of CUDA's driver and runtime.
 _NO_MEMORY = 2
@@ -117,11 +117,11 @@ def _stream(pointer: int) -> Any:
     return streams.ExternalStream(pointer)
 
 
-def _compile(kernel: Kernel) -> Any:
+def _compile(kernel: CudaKernel) -> Any:
     return load_cupy().RawModule(code=kernel.text, options=compiler_options()).get_function(kernel.entry)
 
 
-def load(kernel: Kernel, device: str) -> tuple[Any, int]:
+def load(kernel: CudaKernel, device: str) -> tuple[Any, int]:
     """The kernel's function on this device, and the context that it belongs to."""
     cuda, index = load_cupy().cuda, _index(device)
     try:
@@ -133,7 +133,7 @@ def load(kernel: Kernel, device: str) -> tuple[Any, int]:
 
 
 def launcher(
-    kernel: Kernel, device: str, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int
+    kernel: CudaKernel, device: str, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int
 ) -> Callable[..., None]:
     """Gives `start(stream, *elements)`. It skips RawKernel's call, which converts each argument anew."""
     if device not in kernel.compiled:

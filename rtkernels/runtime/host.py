@@ -13,7 +13,7 @@ import numpy as np
 
 from rtkernels.runtime import copying, cuda, emulator
 from rtkernels.runtime.arrays import CPU, ITEMSIZE, Array, Shape, Stream, dense_strides
-from rtkernels.runtime.launch import Kernel
+from rtkernels.runtime.launch import CudaKernel
 from rtkernels.runtime.route import resolve
 
 HUGE_PAGE = 2 << 20
@@ -99,9 +99,9 @@ class Host:
             target[...] = left.numpy() @ right.numpy() + (target if accumulate else 0)
 
     def start_kernel(
-        self, kernel: Kernel, grid: Shape, block: Shape, shared_bytes: int, elements: list[Any]
+        self, kernel: CudaKernel, grid: Shape, block: Shape, shared_bytes: int, elements: list[Any]
     ) -> None:
-        """The last step of `Kernel.launch`, and the only one in which GPU and emulator differ."""
+        """The last step of `CudaKernel.launch`, and the only one in which GPU and emulator differ."""
         if self.backend == "cuda":
             start = cuda.launcher(kernel, self.device, grid, block, shared_bytes)
         else:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from rtkernels.runtime import source
 from rtkernels.runtime.arrays import Shape
 from rtkernels.runtime.parameters import Staging, checker
-from rtkernels.runtime.route import BUILT_IN, Variant
+from rtkernels.runtime.route import BUILT_IN, Overrides
 
 Dimensions = int | tuple[int, ...]
 
@@ -28,7 +28,7 @@ class Launcher(Protocol):
     backend: str
 
     def start_kernel(
-        self, kernel: Kernel, grid: Shape, block: Shape, shared_bytes: int, elements: list[Any]
+        self, kernel: CudaKernel, grid: Shape, block: Shape, shared_bytes: int, elements: list[Any]
     ) -> None: ...
 
 
@@ -43,11 +43,11 @@ class _lazy(cached_property[Any]):
         return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
 
 
-class Kernel:
+class CudaKernel:
     """One specialisation of one `extern "C"` kernel, compiled when first launched on a device."""
 
     def __init__(
-        self, file: str, entry: str, macros: Mapping[str, object], variant: Variant = BUILT_IN
+        self, file: str, entry: str, macros: Mapping[str, object], variant: Overrides = BUILT_IN
     ) -> None:
         self.file, self.entry = file, entry
         self.macros = {**macros, **variant.macros}

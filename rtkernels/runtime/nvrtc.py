@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 
 from rtkernels.runtime import cuda
-from rtkernels.runtime.launch import CompileError, Kernel
+from rtkernels.runtime.launch import CompileError, CudaKernel
 
 ARCHITECTURES = (75, 80, 90, 120)
 
@@ -22,7 +22,7 @@ class Report:
     cubin: bytes = field(repr=False)
 
 
-def compile_for(kernel: Kernel, architecture: int) -> Report:
+def compile_for(kernel: CudaKernel, architecture: int) -> Report:
     cupy = cuda.load_cupy()
     from cupy._core.core import assemble_cupy_compiler_options
 

@@ -20,7 +20,7 @@ PORTABLE = "lab1:"  # starts a key that holds its content
 
 
 @dataclass(frozen=True, eq=False)
-class Variant:
+class Overrides:
     """Replacements for parts of the built-in kernels. Hashed by identity, so never stale."""
 
     sources: Mapping[str, str] = field(default_factory=dict)  # file name in cuda_src -> text
@@ -32,9 +32,9 @@ class Variant:
     observer: Callable[..., None] | None = None  # is told (host, operator, arguments) before each run
 
 
-BUILT_IN = Variant()
-_variants: dict[str, Variant] = {"": BUILT_IN}  # by key, and by the keys of nested blocks
-rebuilders: list[Callable[[str], Variant]] = []  # the lab adds what reads a portable key
+BUILT_IN = Overrides()
+_variants: dict[str, Overrides] = {"": BUILT_IN}  # by key, and by the keys of nested blocks
+rebuilders: list[Callable[[str], Overrides]] = []  # the lab adds what reads a portable key
 
 
 class _Current(threading.local):
@@ -46,14 +46,14 @@ current = _Current()
 after_block: list[Callable[[], None]] = []  # called when a `choose` block has ended
 
 
-def register(variant: Variant, key: str | None = None) -> str:
+def register(variant: Overrides, key: str | None = None) -> str:
     """The key under which `choose` knows this variant. Without a portable one, only this process will."""
     key = key or f"local:{os.urandom(12).hex()}"
     _variants.setdefault(key, variant)
     return key
 
 
-def _variant(key: str) -> Variant:
+def _variant(key: str) -> Overrides:
     if key in _variants:
         return _variants[key]
     if key.startswith(PORTABLE):
@@ -73,17 +73,17 @@ def _variant(key: str) -> Variant:
     )
 
 
-def _layers(route: str) -> list[Variant]:
+def _layers(route: str) -> list[Overrides]:
     return [_variant(key) for key in route.split("+")[1:]]
 
 
-def resolve(route: str) -> tuple[str, Variant]:
+def resolve(route: str) -> tuple[str, Overrides]:
     """The backend, and the route's variants as one. The inner wins where two change the same thing."""
     backend, _, keys = route.partition("+")
     if keys not in _variants:
         merged = BUILT_IN
         for inner in _layers(route):
-            merged = Variant(
+            merged = Overrides(
                 {**merged.sources, **inner.sources},
                 {**merged.macros, **inner.macros},
                 {**merged.tuning, **inner.tuning},

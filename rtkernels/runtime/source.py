@@ -53,8 +53,18 @@ _LIST = re.compile(r"List\s*<(.+),\s*(\w+)\s*>")
 
 
 @cache
+def paths() -> dict[str, Path]:
+    """Our CUDA files by bare name, which is how includes, variants and tuning files know them."""
+    found: dict[str, Path] = {}
+    for path in sorted(CUDA_SRC.glob("*/*.cu*")):
+        if path.parent.name != "include" and found.setdefault(path.name, path) != path:
+            raise RuntimeError(f"{path} and {found[path.name]} have the same name; rename one")
+    return found
+
+
+@cache
 def read(name: str) -> str:
-    return (CUDA_SRC / name).read_text(encoding="utf-8")
+    return paths()[name].read_text(encoding="utf-8")
 
 
 def assemble(name: str, macros: Mapping[str, object], sources: Mapping[str, str]) -> str:
@@ -75,7 +85,7 @@ def assemble(name: str, macros: Mapping[str, object], sources: Mapping[str, str]
         lines.append(f'#line 1 "{quoted}"')
         for number, line in enumerate((sources[file] if file in sources else read(file)).split("\n"), 1):
             header = _INCLUDE.match(_FIXED_WIDTH_HEADER.sub(' "cstdint.cuh"', line))
-            if header and (header[1] in sources or (CUDA_SRC / header[1]).is_file()):
+            if header and (header[1] in sources or header[1] in paths()):
                 if header[1] not in included:
                     inline(header[1])
                 lines.append(f'#line {number + 1} "{quoted}"')

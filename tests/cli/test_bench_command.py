@@ -5,9 +5,9 @@ import sys
 import torch
 
 from rtkernels.cli import main
-from rtkernels.testing import timing
-from rtkernels.testing.operators import records
-from rtkernels.testing.timing import Contest, hold
+from rtkernels.tune import timing
+from rtkernels.tune.timing import Contest, hold
+from rtkernels.verify.records import records
 
 
 def test_bench_writes_a_table_and_json(tmp_path, capsys):

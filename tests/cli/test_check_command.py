@@ -10,9 +10,9 @@ import torch
 
 import rtkernels
 from rtkernels.cli import main
+from rtkernels.ops.attention.record import RECORD, Attention
 from rtkernels.runtime import cuda, emulator
-from rtkernels.testing.operators.attention import RECORD, Attention
-from rtkernels.testing.verify import Verifier
+from rtkernels.verify.verifier import Verifier
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_a_missing_backend_is_a_failure_only_if_it_is_named(monkeypatch, capsys,
 
 
 def test_a_gpu_without_cupy_is_a_failure_with_its_remedy(monkeypatch, capsys, one_case, no_compiler):
-    monkeypatch.setattr("rtkernels.testing.backends.has_gpu", lambda: True)
+    monkeypatch.setattr("rtkernels.verify.backends.has_gpu", lambda: True)
     monkeypatch.setattr("rtkernels.cli.check.has_gpu", lambda: True)
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(cuda, "load_cupy", cuda.load_cupy.__wrapped__)

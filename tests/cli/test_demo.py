@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from rtkernels import _photo as photo
 from rtkernels.cli import demo, main
-from rtkernels.testing import photo
 
 
 @pytest.fixture

@@ -12,12 +12,12 @@ import rtkernels
 from rtkernels.cli import main
 from rtkernels.ops import tuning
 from rtkernels.ops.attention import cuda as attention_cuda
+from rtkernels.ops.attention.record import RECORD, Attention, realistic
 from rtkernels.ops.tuning import LAUNCH
 from rtkernels.runtime import emulator
-from rtkernels.testing import tuner
-from rtkernels.testing.operators import records
-from rtkernels.testing.operators.attention import RECORD, Attention, realistic
-from rtkernels.testing.sites import sites_of
+from rtkernels.tune import tuner
+from rtkernels.tune.sites import sites_of
+from rtkernels.verify.records import records
 
 pytestmark = pytest.mark.usefixtures("tuning_path")
 ENCODER = partial(realistic, ((5, 6), (3, 3)), 1, None, heads=1)
@@ -49,7 +49,7 @@ def card(monkeypatch):
     record = dataclasses.replace(RECORD, workloads={"encoder": ENCODER}, like=lambda call: small)
     monkeypatch.setitem(records(), "attention", record)
     monkeypatch.setattr("rtkernels.cli.tune._target", lambda _: ("emulator", "cpu", "emulator"))
-    monkeypatch.setattr("rtkernels.testing.timing.median_milliseconds", clock)
+    monkeypatch.setattr("rtkernels.tune.timing.median_milliseconds", clock)
     monkeypatch.setattr(tuner, "choices", lambda name: TRIED.get(name, ()))
     return factors, timed
 

@@ -3,7 +3,7 @@ import tiny_transformers
 from model_checks import operator_calls
 
 from rtkernels.cli.suites import models
-from rtkernels.testing.timing import relative_error
+from rtkernels.tune.timing import relative_error
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import rtkernels
-from rtkernels.testing import verify
-from rtkernels.testing.calls import listed
-from rtkernels.testing.operators import record_of, records
+from rtkernels.verify import verifier
+from rtkernels.verify.calls import listed
+from rtkernels.verify.records import record_of, records
 
 
 def _parameters(cases_of):
@@ -62,7 +62,7 @@ def as_module(call, keys=None):
 
 def through(model, call):
     """The outputs and gradients of something that takes the call's tensors."""
-    return verify.results(
+    return verifier.results(
         call, lambda *args, **kwargs: model(*replace(call, args=args, kwargs=kwargs).tensors())
     )
 
@@ -74,8 +74,8 @@ def assert_close(found, expected):
 
 def assert_right(call, found=None):
     """Outputs and gradients, against the float64 reference."""
-    found = verify.results(call) if found is None else found
-    assert_close(found, verify.oracle(call))
+    found = verifier.results(call) if found is None else found
+    assert_close(found, verifier.oracle(call))
     return found
 
 

@@ -27,8 +27,8 @@ from oracle import assert_identical
 import rtkernels
 from rtkernels.runtime import emulator
 from rtkernels.runtime.cpu import threads as cpu_threads
-from rtkernels.testing.calls import incoming_gradient, listed
-from rtkernels.testing.verify import Verifier, misaligned, oracle, results
+from rtkernels.verify.calls import incoming_gradient, listed
+from rtkernels.verify.verifier import Verifier, misaligned, oracle, results
 
 
 @every_case

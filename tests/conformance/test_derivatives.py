@@ -19,9 +19,9 @@ from torch.utils.checkpoint import checkpoint
 
 import rtkernels
 from rtkernels.runtime import emulator
-from rtkernels.testing.calls import incoming_gradient
-from rtkernels.testing.operators import record_of
-from rtkernels.testing.verify import oracle
+from rtkernels.verify.calls import incoming_gradient
+from rtkernels.verify.records import record_of
+from rtkernels.verify.verifier import oracle
 
 
 def of_leaves(call):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from example_calls import assert_right, every_example, forward_only, of_known_size
 
-from rtkernels.testing.calls import listed
+from rtkernels.verify.calls import listed
 
 pytestmark = pytest.mark.gpu
 

@@ -10,9 +10,9 @@ from example_calls import as_module, assert_close, every_example, forward_only, 
 from runtimes import RUNTIMES
 
 import rtkernels
-from rtkernels.testing import verify
-from rtkernels.testing.calls import listed
-from rtkernels.testing.operators import records
+from rtkernels.verify import verifier
+from rtkernels.verify.calls import listed
+from rtkernels.verify.records import records
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
@@ -83,7 +83,7 @@ def assert_runs(runtime, path, *calls):
     run, names = runtime(path), [x.name for x in onnx.load(path).graph.input]
     for call in calls:
         found = run({name: call.tensors()[int(name[1:])].numpy() for name in names})
-        assert_close([torch.tensor(x) for x in found], listed(verify.oracle(call)))
+        assert_close([torch.tensor(x) for x in found], listed(verifier.oracle(call)))
 
 
 def all_nodes(graph):

@@ -6,8 +6,8 @@ import math
 import numba
 
 from rtkernels import lab
-from rtkernels.testing.operators import records
-from rtkernels.testing.operators.attention import Attention
+from rtkernels.ops.attention.record import Attention
+from rtkernels.verify.records import records
 
 ATTENTION = Attention(queries=9, placement="borders")
 STORE = "if (query.active)"  # the one line of built-in source that these tests rely on

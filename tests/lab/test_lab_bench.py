@@ -5,9 +5,9 @@ from lab_helpers import ATTENTION, before_the_store
 
 import rtkernels
 from rtkernels import lab
-from rtkernels.testing.operators import records
-from rtkernels.testing.operators.attention import grid_sample_attention
-from rtkernels.testing.operators.roi_align import RoIAlign
+from rtkernels.ops.attention.record import grid_sample_attention
+from rtkernels.ops.roi_align.record import RoIAlign
+from rtkernels.verify.records import records
 
 
 def rows_of(results):
@@ -18,7 +18,7 @@ def rows_of(results):
 def clock(monkeypatch):
     """Replaces the timer: each contender takes as long as its name is."""
     lengths = lambda runs, *_: {name: float(len(name)) for name in runs}  # noqa: E731
-    monkeypatch.setattr("rtkernels.testing.timing.median_milliseconds", lengths)
+    monkeypatch.setattr("rtkernels.tune.timing.median_milliseconds", lengths)
 
 
 def test_right_contenders_are_timed_and_wrong_ones_rejected():

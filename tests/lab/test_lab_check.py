@@ -6,8 +6,8 @@ from lab_helpers import ATTENTION, STORE, before_the_store, keep_cases, line_of
 
 import rtkernels
 from rtkernels import lab
+from rtkernels.ops.attention.record import grid_sample_attention
 from rtkernels.runtime import emulator
-from rtkernels.testing.operators.attention import grid_sample_attention
 
 
 @pytest.fixture(autouse=True)

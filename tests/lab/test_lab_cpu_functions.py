@@ -10,11 +10,11 @@ from lab_helpers import ATTENTION, corners
 
 import rtkernels
 from rtkernels import lab
-from rtkernels.testing.operators import records
-from rtkernels.testing.operators.attention import Attention
-from rtkernels.testing.operators.iou import Overlap
-from rtkernels.testing.operators.roi_align import RoIAlign
-from rtkernels.testing.verify import Verifier
+from rtkernels.ops.attention.record import Attention
+from rtkernels.ops.boxes.record.iou import Overlap
+from rtkernels.ops.roi_align.record import RoIAlign
+from rtkernels.verify.records import records
+from rtkernels.verify.verifier import Verifier
 
 
 def taps(shapes, locations):

@@ -19,7 +19,7 @@ import rtkernels
 from rtkernels import lab
 from rtkernels.lab import _identity
 from rtkernels.runtime import route
-from rtkernels.testing.operators import records
+from rtkernels.verify.records import records
 
 ONES, OUTSIDE = torch.ones(1, 1, 4, 4), torch.tensor([[0, 8.0, 2, 2, 2, 0]])
 WRAPPING = lab.Sampler(lambda d: 1 - d, 1, "wrap")

@@ -12,8 +12,8 @@ import rtkernels
 from rtkernels import lab
 from rtkernels.runtime import nvrtc
 from rtkernels.runtime.cpu.kernel import CpuKernel
-from rtkernels.testing.calls import Call
-from rtkernels.testing.verify import results
+from rtkernels.verify.calls import Call
+from rtkernels.verify.verifier import results
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from PIL import Image
 
 import rtkernels
 from rtkernels import lab
-from rtkernels.testing.operators.attention import Attention
+from rtkernels.ops.attention.record import Attention
 
 
 @pytest.mark.parametrize(("aligned", "clockwise"), [(True, False), (False, True)])

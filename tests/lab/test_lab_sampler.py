@@ -12,8 +12,8 @@ from torch.nn.functional import grid_sample
 import rtkernels
 from rtkernels import lab
 from rtkernels.cli.suites.filters import cubic
-from rtkernels.testing.operators.attention import Attention
-from rtkernels.testing.operators.roi_align import RoIAlign
+from rtkernels.ops.attention.record import Attention
+from rtkernels.ops.roi_align.record import RoIAlign
 
 
 def bicubic_attention(value, levels, locations, weights, padding="zeros"):

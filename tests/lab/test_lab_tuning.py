@@ -9,9 +9,9 @@ from lab_helpers import before_the_store
 import rtkernels
 from rtkernels import lab
 from rtkernels.ops import tuning_file
+from rtkernels.ops.attention.record import Attention
 from rtkernels.ops.declaration import operator_names
 from rtkernels.runtime import emulator
-from rtkernels.testing.operators.attention import Attention
 
 ATTENTION = Attention()
 SPACE = {"attention_forward_threads": [64, 256]}
@@ -24,7 +24,7 @@ def times(monkeypatch, tuning_path):
     monkeypatch.setattr("rtkernels.lab._bench._Race._emulated", lambda *_: [])
     monkeypatch.setattr("rtkernels.lab._bench._miniatures", lambda calls: [ATTENTION])
     clock = lambda runs, *_: {name: times.get(name, 1.0) for name in runs}  # noqa: E731
-    monkeypatch.setattr("rtkernels.testing.timing.median_milliseconds", clock)
+    monkeypatch.setattr("rtkernels.tune.timing.median_milliseconds", clock)
     return times
 
 

@@ -3,8 +3,10 @@
 import pytest
 
 from rtkernels.cli.suites import onnx as suite
-from rtkernels.testing.operators import attention, nms, roi_align
-from rtkernels.testing.timing import relative_error
+from rtkernels.ops.attention import record as attention
+from rtkernels.ops.boxes.record import nms
+from rtkernels.ops.roi_align import record as roi_align
+from rtkernels.tune.timing import relative_error
 
 SMALL = {
     "attention": lambda: attention.realistic(((4, 5), (2, 3)), 2, 7, heads=3, channels=8),

@@ -9,8 +9,8 @@ from rtkernels.runtime import emulator
 from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.emulator import Counts
 from rtkernels.runtime.host import NumpyHost
-from rtkernels.runtime.launch import Kernel
-from rtkernels.runtime.route import Variant
+from rtkernels.runtime.launch import CudaKernel
+from rtkernels.runtime.route import Overrides
 
 SOURCE = """
 __constant__ float factors[2] = {1, 2};
@@ -42,7 +42,7 @@ extern "C" __global__ void probe(const float* in, float* out, int way, int strid
   if (way == 14) atomicAdd(words + at, 1.f);
   out[own] = sum;
 }"""
-PROBE = Kernel("probe.cu", "probe", {}, Variant({"probe.cu": SOURCE}))
+PROBE = CudaKernel("probe.cu", "probe", {}, Overrides({"probe.cu": SOURCE}))
 WORDS, VECTORS, RAGGED, ATOMIC, VECTOR_ATOMIC = range(5)
 SHARED_WORDS, SHARED_VECTORS, SHARED_DOUBLES, SHARED_BYTES, SHARED_ATOMIC = range(10, 15)
 

@@ -18,8 +18,8 @@ import rtkernels
 from rtkernels.runtime import cuda
 from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.host import NumpyHost
-from rtkernels.runtime.launch import CompileError, Kernel
-from rtkernels.runtime.route import Variant
+from rtkernels.runtime.launch import CompileError, CudaKernel
+from rtkernels.runtime.route import Overrides
 
 SOURCE = 'extern "C" __global__ void own(bool flag, float* out, List<int, 3> steps, double factor) {}'
 TYPES = ctypes.c_bool, ctypes.c_void_p, ctypes.c_int * 3, ctypes.c_double
@@ -81,7 +81,7 @@ def test_launches_go_to_the_hosts_device_and_stream(monkeypatch):
     log, state, out = [], SimpleNamespace(context=100), from_numpy(np.zeros(4, np.float32))
     monkeypatch.setattr(cuda, "load_cupy", lambda: stand_in(log, state))
     monkeypatch.setattr(cuda, "_index", cuda._index.__wrapped__)
-    kernel, host = Kernel("own.cu", "own", {}, Variant({"own.cu": SOURCE})), NumpyHost()
+    kernel, host = CudaKernel("own.cu", "own", {}, Overrides({"own.cu": SOURCE})), NumpyHost()
     for device, stream in (("cuda:1", 0), ("cuda:1", 0x7F00DEAD0000), ("cuda:0", 0)):
         host.backend, host.device, host.stream = "cuda", device, stream
         kernel.launch(host, (5, 2), 64, True, out, (7, -8, 9), 0.1, shared_bytes=48)
@@ -103,7 +103,7 @@ def explanation(monkeypatch, fail):
     monkeypatch.setattr(cupy.cuda.runtime, "setDevice", lambda index: None)
     monkeypatch.setattr(cuda, "_compile", lambda kernel: fail(cupy.cuda))
     with pytest.raises(RuntimeError) as caught:
-        cuda.load(Kernel("own.cu", "own", {}, Variant({"own.cu": SOURCE})), "cuda:0")
+        cuda.load(CudaKernel("own.cu", "own", {}, Overrides({"own.cu": SOURCE})), "cuda:0")
     assert "pip install cupy" not in str(caught.value)
     return caught.value
 

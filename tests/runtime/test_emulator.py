@@ -9,8 +9,8 @@ from rtkernels.runtime import emulator, route, source
 from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.emulator import KernelFault
 from rtkernels.runtime.host import NumpyHost
-from rtkernels.runtime.launch import CompileError, Kernel
-from rtkernels.runtime.route import Variant
+from rtkernels.runtime.launch import CompileError, CudaKernel
+from rtkernels.runtime.route import Overrides
 
 
 def attention_inputs(queries=5, channels=32, points=4):
@@ -25,7 +25,7 @@ def attend(value, locations, weights):
 def planted(file, right, wrong):
     text = source.read(file)
     assert text.count(right) == 1
-    return route.choose("emulator", route.register(Variant({file: text.replace(right, wrong)})))
+    return route.choose("emulator", route.register(Overrides({file: text.replace(right, wrong)})))
 
 
 def test_an_overrun():
@@ -84,8 +84,8 @@ def test_the_emulator_works_again_after_a_fault():
 
 
 def kernel(text):
-    return Kernel(
-        "own.cu", "scale", {"ITEM_T": "float"}, Variant({"own.cu": f'#include "common.cuh"\n{text}'})
+    return CudaKernel(
+        "own.cu", "scale", {"ITEM_T": "float"}, Overrides({"own.cu": f'#include "common.cuh"\n{text}'})
     )
 
 

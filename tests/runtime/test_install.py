@@ -49,7 +49,7 @@ def test_an_installed_copy_runs_the_demo(tmp_path, sources, origin):
         )  # by way of the sdist
         (package,) = tmp_path.glob("rtkernels-*-py3-none-any.whl")
         names = zipfile.ZipFile(package).namelist()
-        assert {f"rtkernels/cuda_src/{file.name}" for file in (ROOT / "cuda_src").iterdir()} <= set(names)
+        assert {f"rtkernels/{x.relative_to(ROOT)}" for x in ROOT.glob("cuda_src/**/*.*")} <= set(names)
         assert "rtkernels/runtime/emulator/scheduler.cpp" in names
     else:
         identity = (

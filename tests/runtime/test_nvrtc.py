@@ -13,7 +13,7 @@ from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.sampling.filters import BILINEAR, DISCRETE, ROI_BILINEAR
 from rtkernels.runtime import cuda, nvrtc
 from rtkernels.runtime.copying import copy_kernel
-from rtkernels.runtime.route import BUILT_IN, Variant
+from rtkernels.runtime.route import BUILT_IN, Overrides
 
 
 def attention(
@@ -22,7 +22,7 @@ def attention(
     real = "float64" if dtype == "float64" else "float32"
     form = AttentionForm(channels, points, filter, dtype, real, real, real, reference, real)
     plan = attention_cuda.scatter_plan if candidate and sink else attention_cuda.plan
-    return plan(form, 16, Variant(tuning={"attention_patch_forward": candidate}), sink).kernel
+    return plan(form, 16, Overrides(tuning={"attention_patch_forward": candidate}), sink).kernel
 
 
 def roi(name, sink="", dtype="float32", levels=1, planar_maps=False, planar_bins=False):

@@ -17,7 +17,7 @@ from oracle import (
 )
 
 import rtkernels
-from rtkernels.testing.operators.attention import grid_sample_attention
+from rtkernels.ops.attention.record import grid_sample_attention
 
 
 def test_attention_is_grid_sample():

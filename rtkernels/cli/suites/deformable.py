@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 import rtkernels
 from rtkernels.compat._deformable.internimage import dcnv3_backward, dcnv3_forward
-from rtkernels.testing import rows
-from rtkernels.testing.calls import Call, incoming_gradient
-from rtkernels.testing.timing import Contest, Run
+from rtkernels.tune import rows
+from rtkernels.tune.timing import Contest, Run
+from rtkernels.verify.calls import Call, incoming_gradient
 
 HEIGHT, WIDTH = 512, 768
 _GROUPS, _GROUP_CHANNELS, _TAPS = 4, 16, 9

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from rtkernels.testing import rows
-from rtkernels.testing.calls import Call
-from rtkernels.testing.operators import workload
-from rtkernels.testing.operators.attention import grid_sample_attention
-from rtkernels.testing.timing import Contest
+from rtkernels.ops.attention.record import grid_sample_attention
+from rtkernels.tune import rows
+from rtkernels.tune.timing import Contest
+from rtkernels.verify.calls import Call
+from rtkernels.verify.records import workload
 
 
 def cubic(d: Any) -> Any:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 import rtkernels
-from rtkernels.testing import rows
-from rtkernels.testing.calls import Call, incoming_gradient
-from rtkernels.testing.operators import attention, roi_align, workload
-from rtkernels.testing.timing import Contest
+from rtkernels.ops.attention import record as attention
+from rtkernels.ops.roi_align import record as roi_align
+from rtkernels.tune import rows
+from rtkernels.tune.timing import Contest
+from rtkernels.verify.calls import Call, incoming_gradient
+from rtkernels.verify.records import workload
 
 _detr = partial(attention.realistic, attention.DETR_LEVELS, 2)
 

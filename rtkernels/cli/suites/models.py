@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from rtkernels.compat import patch
-from rtkernels.testing.timing import Contest, Run
+from rtkernels.tune.timing import Contest, Run
 
 HEIGHT, WIDTH = 512, 768
 _OBJECTS = 5

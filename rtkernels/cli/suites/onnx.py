@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 import rtkernels.onnx
+from rtkernels.ops.attention.record import grid_sample_attention
 from rtkernels.runtime.host import default_threads
-from rtkernels.testing.calls import Call, listed
-from rtkernels.testing.operators import workload
-from rtkernels.testing.operators.attention import grid_sample_attention
-from rtkernels.testing.rows import compiled_mmcv, optional
-from rtkernels.testing.timing import Contest, Run
+from rtkernels.tune.rows import compiled_mmcv, optional
+from rtkernels.tune.timing import Contest, Run
+from rtkernels.verify.calls import Call, listed
+from rtkernels.verify.records import workload
 
 _NATIVE = "native node"
 

@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 
 import rtkernels
-from rtkernels.testing.timing import Timing
+from rtkernels.tune.timing import Timing
 
 _PROGRAM = """
 import sys, time, numba, torch, rtkernels
-from rtkernels.testing.operators import workload
+from rtkernels.verify.records import workload
 name, device = sys.argv[1:]
 if device != "cpu":
     import cupy

@@ -1,4 +1,4 @@
-"""Launches cuda_src/attention_*.cu."""
+"""Launches cuda_src/attention/attention_*.cu."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import ITEMSIZE, Array
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import Kernel, blocks_for
-from rtkernels.runtime.route import Variant
+from rtkernels.runtime.launch import CudaKernel, blocks_for
+from rtkernels.runtime.route import Overrides
 from rtkernels.runtime.source import C_TYPES
 
 _EXCHANGE_BYTES, _SHARED_BYTES = 40 << 10, 48 << 10
@@ -22,15 +22,15 @@ _MOST_TURNS = 1024
 
 
 class Plan(NamedTuple):
-    kernel: Kernel
+    kernel: CudaKernel
     threads: int
     queries_per_block: int
     spans: int = 1  # blocks along y
 
 
 def _kernel(
-    name: str, form: Form, variant: Variant, strip: sampling.Strip, threads: int, **others: object
-) -> Kernel:
+    name: str, form: Form, variant: Overrides, strip: sampling.Strip, threads: int, **others: object
+) -> CudaKernel:
     macros = {
         "VALUE_T": C_TYPES[form.value_dtype],
         "LOCATION_T": C_TYPES[form.location_dtype],
@@ -47,11 +47,11 @@ def _kernel(
         **form.filter.macros(),
         **others,
     }
-    return Kernel(f"{name}.cu", name, macros, variant)
+    return CudaKernel(f"{name}.cu", name, macros, variant)
 
 
 @lru_cache(maxsize=1024)
-def plan(form: Form, alignment: int, variant: Variant, sink: str | None = None) -> Plan:
+def plan(form: Form, alignment: int, variant: Overrides, sink: str | None = None) -> Plan:
     """The forward kernel, or with a `sink` the backward one."""
     name = "attention_backward" if sink else "attention_forward"
     table = launch_table(variant)
@@ -76,7 +76,7 @@ def plan(form: Form, alignment: int, variant: Variant, sink: str | None = None) 
 
 
 @lru_cache(maxsize=1024)
-def scatter_plan(form: Form, alignment: int, variant: Variant, sink: str) -> Plan:
+def scatter_plan(form: Form, alignment: int, variant: Overrides, sink: str) -> Plan:
     table = launch_table(variant)
     strip = sampling.strip_for(form.channels, form.value_dtype, alignment, _SCATTER_LANES, 4)
     real, levels = ITEMSIZE[form.real], 16 * (sum(form.points) + 8)

@@ -4,7 +4,7 @@ The second box is seen from the first, which is then upright and centred. Clampi
 first box leaves the outline of their intersection, whose area is the integral of x dy along it. That is
 continuous in every input, so shared edges and equal boxes need no tolerance and no special case.
 
-cuda_src/box.cuh does the same operations in the same order, so that both give the same bits.
+cuda_src/boxes/box.cuh does the same operations in the same order, so that both give the same bits.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Launches cuda_src/box_*.cu and nms_*.cu."""
+"""Launches cuda_src/boxes/box_*.cu and nms_*.cu."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime import cuda
 from rtkernels.runtime.arrays import CPU, Array
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import Kernel, blocks_for
-from rtkernels.runtime.route import Variant
+from rtkernels.runtime.launch import CudaKernel, blocks_for
+from rtkernels.runtime.route import Overrides
 from rtkernels.runtime.source import C_TYPES
 
 _WORD = 64  # boxes in a tile, and bits in a word of the mask
@@ -19,7 +19,7 @@ Constants = tuple[tuple[str, float], ...]
 
 
 class Plan(NamedTuple):
-    kernel: Kernel
+    kernel: CudaKernel
     threads: int
     chunk_words: int
 
@@ -34,7 +34,7 @@ class Plan(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def plan(name: str, variant: Variant, constants: Constants = (), **dtypes: str) -> Plan:
+def plan(name: str, variant: Overrides, constants: Constants = (), **dtypes: str) -> Plan:
     """`constants` are further macros, and `dtypes` give the kernel's type macros."""
     table = launch_table(variant)
     threads = _WORD if name == "nms_sweep" else table["box_threads"]
@@ -48,7 +48,7 @@ def plan(name: str, variant: Variant, constants: Constants = (), **dtypes: str) 
         "BOUNDS_SLACK": rules.BOUNDS_SLACK,
         **dict(constants),
     }
-    return Plan(Kernel(f"{name}.cu", name, macros, variant), threads, words)
+    return Plan(CudaKernel(f"{name}.cu", name, macros, variant), threads, words)
 
 
 def _aligned(host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array) -> None:

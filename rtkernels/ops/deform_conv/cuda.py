@@ -1,4 +1,4 @@
-"""Launches cuda_src/deform_conv_*.cu a tile at a time, between the host's matrix products."""
+"""Launches cuda_src/deform_conv/deform_conv_*.cu a tile at a time, between the host's matrix products."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from rtkernels.ops.sampling.filters import BILINEAR
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import Kernel, blocks_for
-from rtkernels.runtime.route import Variant
+from rtkernels.runtime.launch import CudaKernel, blocks_for
+from rtkernels.runtime.route import Overrides
 from rtkernels.runtime.source import C_TYPES
 
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)  # where the channels go
 
 
 class Plan(NamedTuple):
-    kernel: Kernel
+    kernel: CudaKernel
     threads: int
     samples_per_block: int
 
 
 @lru_cache(maxsize=1024)
-def plan(form: Form, dtypes: tuple[str, ...], alignment: int, variant: Variant, sink: str = "") -> Plan:
+def plan(form: Form, dtypes: tuple[str, ...], alignment: int, variant: Overrides, sink: str = "") -> Plan:
     """The forward kernel, or with a `sink` the backward one. `dtypes` are of input, offset and mask."""
     name, table = "deform_conv_backward" if sink else "deform_conv_forward", launch_table(variant)
     threads = table[f"{name}_threads"]
@@ -45,7 +45,7 @@ def plan(form: Form, dtypes: tuple[str, ...], alignment: int, variant: Variant, 
         **BILINEAR.macros(),
         **({"SINK": sink} if sink else {}),
     }
-    return Plan(Kernel(f"{name}.cu", name, macros, variant), threads, threads // strip.lanes)
+    return Plan(CudaKernel(f"{name}.cu", name, macros, variant), threads, threads // strip.lanes)
 
 
 def _strided(array: Array | None) -> tuple[Array | None, Shape]:

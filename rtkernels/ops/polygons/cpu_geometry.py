@@ -5,7 +5,7 @@ a signed sum, over all pairs of their edges, of the area between the two edges w
 That holds for concave ones too, and is continuous in every input: shared edges need no special case.
 Only differences of coordinates enter it, so the distance from the origin costs no precision.
 
-cuda_src/polygon.cuh does the same operations in the same order, so that both give the same bits.
+cuda_src/polygons/polygon.cuh does the same operations in the same order, so that both give the same bits.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Convex hulls of small point sets, and what is measured on them, as traced vector code: one set to a lane.
 
-cuda_src/polygon_hull.cuh follows the same steps.
+cuda_src/polygons/polygon_hull.cuh follows the same steps.
 """
 
 from __future__ import annotations

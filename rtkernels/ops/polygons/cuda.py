@@ -1,4 +1,4 @@
-"""Launches cuda_src/polygon_*.cu, and nms_*.cu on quadrilaterals."""
+"""Launches cuda_src/polygons/polygon_*.cu, and nms_*.cu on quadrilaterals."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Traced: a box's samples as a lattice. cuda_src/roi_lattice.cuh is the CUDA side of this file.
+"""Traced: a box's samples as a lattice. cuda_src/roi_align/roi_lattice.cuh is the CUDA side of this file.
 
 All bins' samples together form one regular lattice. Only the window of it that can touch the map is
 kept, found in float64, so a huge box costs no more than the map and its samples stay precise.

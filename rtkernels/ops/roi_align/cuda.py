@@ -1,4 +1,4 @@
-"""Launches cuda_src/roi_*.cu."""
+"""Launches cuda_src/roi_align/roi_*.cu."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import Kernel, blocks_for
-from rtkernels.runtime.route import Variant
+from rtkernels.runtime.launch import CudaKernel, blocks_for
+from rtkernels.runtime.route import Overrides
 from rtkernels.runtime.source import C_TYPES
 
 _TRANSPOSE_TILE, _TRANSPOSE_THREADS = 32, (32, 8)
@@ -25,7 +25,7 @@ _LATTICE_WORDS = 32  # room for a Lattice of roi_lattice.cuh, in any dtype
 
 
 class Plan(NamedTuple):
-    kernel: Kernel
+    kernel: CudaKernel
     threads: int
     spans: int
     least_blocks: int
@@ -45,7 +45,7 @@ def _plan(
     name: str,
     form: Form,
     levels: int,
-    variant: Variant,
+    variant: Overrides,
     strip: sampling.Strip,
     threads: int,
     **others: object,
@@ -60,7 +60,7 @@ def _plan(
         **others,
     }
     spans, least_blocks = blocks_for(form.channels, strip.channels), launch_table(variant)["roi_least_blocks"]
-    return Plan(Kernel(f"{name}.cu", name, macros, variant), threads, spans, least_blocks)
+    return Plan(CudaKernel(f"{name}.cu", name, macros, variant), threads, spans, least_blocks)
 
 
 @lru_cache(maxsize=1024)
@@ -71,7 +71,7 @@ def plan(
     alignment: int,
     planar_maps: bool,
     planar_bins: bool,
-    variant: Variant,
+    variant: Overrides,
     sink: str = "",
 ) -> Plan:
     table = launch_table(variant)
@@ -84,7 +84,7 @@ def plan(
 
 
 @lru_cache(maxsize=1024)
-def window_plan(form: Form, levels: int, variant: Variant) -> Plan:
+def window_plan(form: Form, levels: int, variant: Overrides) -> Plan:
     table = launch_table(variant)
     size = min(table["roi_window_kilobytes"], _MOST_WINDOW_KILOBYTES) << 10
     macros = {"PLANAR_MAPS": True, "PLANAR_BINS": True, "WINDOW_BYTES": size}
@@ -94,7 +94,7 @@ def window_plan(form: Form, levels: int, variant: Variant) -> Plan:
 
 @lru_cache(maxsize=1024)
 def gather_plan(
-    form: Form, levels: int, alignment: int, planar_maps: bool, dtype: str, variant: Variant
+    form: Form, levels: int, alignment: int, planar_maps: bool, dtype: str, variant: Overrides
 ) -> Plan:
     """A whole warp shares the channels, and each thread sums its own for 16 pixels. `dtype` is the sums'."""
     table = launch_table(variant)
@@ -114,14 +114,14 @@ def gather_plan(
 
 
 @lru_cache(maxsize=256)
-def lay_out_kernel(form: Form, levels: int, variant: Variant) -> Kernel:
+def lay_out_kernel(form: Form, levels: int, variant: Overrides) -> CudaKernel:
     macros = _lattice_macros(form, levels) | {"LATTICE_WORDS": _LATTICE_WORDS}
-    return Kernel("roi_lay_out.cu", "roi_lay_out", macros, variant)
+    return CudaKernel("roi_lay_out.cu", "roi_lay_out", macros, variant)
 
 
 @cache
-def transpose_kernel(destination: str, source: str) -> Kernel:
-    return Kernel("transpose.cu", "transpose", {"TO_T": C_TYPES[destination], "FROM_T": C_TYPES[source]})
+def transpose_kernel(destination: str, source: str) -> CudaKernel:
+    return CudaKernel("transpose.cu", "transpose", {"TO_T": C_TYPES[destination], "FROM_T": C_TYPES[source]})
 
 
 def _transposed(host: Host, array: Array, shape: Shape, dtype: str, to_channels_last: bool) -> Array:

@@ -1,4 +1,4 @@
-"""Launches cuda_src/sample_gather.cu, sample_scatter.cu and sample_project.cu."""
+"""Launches cuda_src/sample/sample_gather.cu, sample_scatter.cu and sample_project.cu."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import Kernel, blocks_for
-from rtkernels.runtime.route import Variant
+from rtkernels.runtime.launch import CudaKernel, blocks_for
+from rtkernels.runtime.route import Overrides
 from rtkernels.runtime.source import C_TYPES
 
 _ROW_TABLE = 4 * (1 + MAX_OUT_AXES)
 
 
 class Plan(NamedTuple):
-    kernel: Kernel
+    kernel: CudaKernel
     threads: int
     units_per_block: int
 
 
 @lru_cache(maxsize=1024)
-def plan(name: str, form: Form, alignment: int, variant: Variant, sink: str | None = None) -> Plan:
+def plan(name: str, form: Form, alignment: int, variant: Overrides, sink: str | None = None) -> Plan:
     table, axes = launch_table(variant), len(form.borders)
     # Scatter takes four channels a thread in any dtype: that is one vector atomic.
     strip = sampling.strip_for(
@@ -48,7 +48,7 @@ def plan(name: str, form: Form, alignment: int, variant: Variant, sink: str | No
         **form.filter.macros(),
         **({"SINK": sink} if sink else {}),
     }
-    return Plan(Kernel(f"{name}.cu", name, macros, variant), threads, threads // strip.lanes)
+    return Plan(CudaKernel(f"{name}.cu", name, macros, variant), threads, threads // strip.lanes)
 
 
 def _launch(host: Host, call: Call, chosen: Plan, together: int, *own: Any) -> None:

@@ -1,4 +1,4 @@
-"""Launch-side halves of cuda_src/strip.cuh and gradient_sink.cuh."""
+"""Launch-side halves of cuda_src/common/strip.cuh and gradient_sink.cuh."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import Kernel, blocks_for
+from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.source import C_TYPES
 
 ATOMIC, MEASURE, FIXED_POINT = "SINK_ATOMIC", "SINK_MEASURE", "SINK_FIXED_POINT"
@@ -51,13 +51,15 @@ def strip_for(channels: int, dtype: str, aligned_bytes: int, most_lanes: int, mo
 
 
 @cache
-def finish_kernel(real: str) -> Kernel:
-    return Kernel("fixed_point_finish.cu", "fixed_point_finish", {"REAL_T": C_TYPES[real]})
+def finish_kernel(real: str) -> CudaKernel:
+    return CudaKernel("fixed_point_finish.cu", "fixed_point_finish", {"REAL_T": C_TYPES[real]})
 
 
 @cache
-def sum_kernel(real: str, dtype: str) -> Kernel:
-    return Kernel("sum_middle_axis.cu", "sum_middle_axis", {"REAL_T": C_TYPES[real], "OUT_T": C_TYPES[dtype]})
+def sum_kernel(real: str, dtype: str) -> CudaKernel:
+    return CudaKernel(
+        "sum_middle_axis.cu", "sum_middle_axis", {"REAL_T": C_TYPES[real], "OUT_T": C_TYPES[dtype]}
+    )
 
 
 def sum_middle_axis(host: Host, parts: Array, count: int, inner: int, out: Array) -> None:

@@ -1,4 +1,4 @@
-"""How a position becomes pixels and weights. cuda_src/filter.cuh is the CUDA side of this file."""
+"""How a position becomes pixels and weights. cuda_src/common/filter.cuh is the CUDA side of this file."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rtkernels.runtime import forks
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.emulator import build
-from rtkernels.runtime.launch import Kernel
+from rtkernels.runtime.launch import CudaKernel
 
 
 class KernelFault(RuntimeError):
@@ -65,7 +65,7 @@ def settings(**changes: int) -> Iterator[None]:
 
 
 @contextmanager
-def dry_run() -> Iterator[list[tuple[Kernel, tuple[int, ...]]]]:
+def dry_run() -> Iterator[list[tuple[CudaKernel, tuple[int, ...]]]]:
     """Within the block, this thread's launches are listed with their block shapes, and not run."""
     outer, _dry.launches = getattr(_dry, "launches", None), []
     try:
@@ -85,7 +85,7 @@ def counting() -> Iterator[dict[str, Counts]]:
 
 
 def launcher(
-    kernel: Kernel, elements: list[Any], grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int
+    kernel: CudaKernel, elements: list[Any], grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int
 ) -> Callable[..., None]:
     """Gives `start(stream, *elements)`, for the addresses of arrays that are laid out as these are."""
     parameters = [parameter for parameter in kernel.parameters for _ in range(parameter.length or 1)]
@@ -104,7 +104,11 @@ def launcher(
 
 
 def _emulate(
-    kernel: Kernel, grid: tuple[int, ...], block: tuple[int, ...], buffers: list[_Buffer], shared_bytes: int
+    kernel: CudaKernel,
+    grid: tuple[int, ...],
+    block: tuple[int, ...],
+    buffers: list[_Buffer],
+    shared_bytes: int,
 ) -> None:
     if getattr(_dry, "launches", None) is not None:
         _dry.launches.append((kernel, block))

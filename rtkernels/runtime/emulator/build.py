@@ -16,7 +16,7 @@ from pathlib import Path
 
 from rtkernels.runtime import forks, seals
 from rtkernels.runtime.emulator.lacks import NotEmulated, explain
-from rtkernels.runtime.launch import CompileError, Kernel
+from rtkernels.runtime.launch import CompileError, CudaKernel
 
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-w"]
@@ -97,7 +97,7 @@ def scheduler() -> ctypes.CDLL:
     return library
 
 
-def kernel_library(kernel: Kernel, architecture: int, counted: bool = False) -> ctypes.CDLL:
+def kernel_library(kernel: CudaKernel, architecture: int, counted: bool = False) -> ctypes.CDLL:
     flags = _KERNEL_FLAGS + _WHOLE_ACCESSES * counted
     body = _DYNAMIC_SHARED.sub(r"auto* const \2 = (\1*)emulator_dynamic_shared", kernel.text)
     text = f'#include "device.h"\n{body}\n#line 1 "emulator"\nEXPORT_KERNEL({kernel.entry})\n'

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from rtkernels.runtime import nvrtc
-from rtkernels.runtime.launch import CompileError, Kernel
+from rtkernels.runtime.launch import CompileError, CudaKernel
 
 # What g++ says, and what is missing then.
 _SIGNS = {
@@ -27,7 +27,7 @@ class NotEmulated(CompileError):
         self.reason, _, self.log = message.partition("\n")
 
 
-def _suits_nvrtc(kernel: Kernel, architecture: int) -> bool:
+def _suits_nvrtc(kernel: CudaKernel, architecture: int) -> bool:
     try:
         nvrtc.compile_for(kernel, architecture)
     except RuntimeError:  # the source is wrong, or there is no NVRTC to ask
@@ -35,7 +35,7 @@ def _suits_nvrtc(kernel: Kernel, architecture: int) -> bool:
     return True
 
 
-def explain(kernel: Kernel, architecture: int, log: str) -> CompileError:
+def explain(kernel: CudaKernel, architecture: int, log: str) -> CompileError:
     """The error for a kernel that g++ refused with this log."""
     what = next((found.expand(name) for sign, name in _SIGNS.items() if (found := re.search(sign, log))), "")
     if not what and not _suits_nvrtc(kernel, architecture):

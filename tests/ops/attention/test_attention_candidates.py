@@ -26,9 +26,9 @@ from test_attention import (
     test_nonsense_shapes_on_the_device_give_nan_and_stay_in_bounds,
 )
 
+from rtkernels.ops.attention.record import RECORD, realistic
 from rtkernels.runtime import emulator
 from rtkernels.runtime.emulator import Counts
-from rtkernels.testing.operators.attention import RECORD, realistic
 
 ODD = {
     "attention_patch_threads": 96,

@@ -11,8 +11,8 @@ from box_cases import assert_near, exact_iou, greedy, random_boxes
 import rtkernels
 import rtkernels.torch
 from rtkernels import box_iou_rotated, ext, nms_rotated
-from rtkernels.testing.operators import iou, nms
-from rtkernels.testing.timing import hold
+from rtkernels.ops.boxes.record import iou, nms
+from rtkernels.tune.timing import hold
 
 BOXES, SCORES, LABELS = random_boxes(30, 30), torch.linspace(0, 1, 30), torch.arange(30) % 2
 IOUS = exact_iou(BOXES[:, None], BOXES)

@@ -9,10 +9,10 @@ import torchvision
 
 import rtkernels
 from rtkernels.ops.deform_conv import cuda
+from rtkernels.ops.deform_conv.record import RECORD, DeformConv
 from rtkernels.runtime import emulator, nvrtc, route
 from rtkernels.runtime.cpu import threads as cpu_threads
-from rtkernels.testing import verify
-from rtkernels.testing.operators.deform_conv import RECORD, DeformConv
+from rtkernels.verify import verifier
 
 FINITE = [x for x in RECORD.cases if x.placement in ("inside", "borders") and x.images and x.height]
 
@@ -21,7 +21,7 @@ FINITE = [x for x in RECORD.cases if x.placement in ("inside", "borders") and x.
 def test_the_reference_is_torchvisions(case):
     """The record's cases then hold the kernels to the reference. They put samples at exactly -1."""
     call = case.call().map(torch.Tensor.double)
-    oracle.assert_close(verify.oracle(call), verify.results(call, torchvision.ops.deform_conv2d))
+    oracle.assert_close(verifier.oracle(call), verifier.results(call, torchvision.ops.deform_conv2d))
 
 
 def test_the_slope_at_minus_one_is_the_first_pixel(device):
@@ -32,15 +32,15 @@ def test_the_slope_at_minus_one_is_the_first_pixel(device):
 
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_the_layout_is_the_inputs(device, channels_last):
-    found = verify.results(DeformConv(channels_last=channels_last).call().on(device))
+    found = verifier.results(DeformConv(channels_last=channels_last).call().on(device))
     assert [x.stride(1) == 1 for x in found[:4]] == [channels_last] * 4
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_columns_go_in_tiles_that_cross_images(deterministic):
     case = DeformConv(images=3, deterministic=deterministic, groups=2, channels_last=not deterministic)
-    with route.choose(variant=route.register(route.Variant(tuning={"deform_conv_tile_kib": 7}))):
-        assert verify.Verifier("emulator", repeats=True).run(case) is None
+    with route.choose(variant=route.register(route.Overrides(tuning={"deform_conv_tile_kib": 7}))):
+        assert verifier.Verifier("emulator", repeats=True).run(case) is None
         with rtkernels.backend("emulator"), emulator.dry_run() as launches:
             case.call().run()
     assert len(launches) == 5
@@ -51,8 +51,8 @@ def test_any_thread_count_gives_the_same_bits(monkeypatch, threads):
     call, found = DeformConv(channels=128, filters=128, groups=2, height=37, width=29).call(), []
     for count in (1, 2, 7):
         threads(count)
-        found.append(verify.results(call))
-    oracle.assert_close(found[0], verify.oracle(call))
+        found.append(verifier.results(call))
+    oracle.assert_close(found[0], verifier.oracle(call))
     oracle.assert_identical(found[1] + found[2], found[0] * 2)
 
 

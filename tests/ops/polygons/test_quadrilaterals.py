@@ -9,12 +9,12 @@ from polygon_cases import assert_near, lattice_rows, outlines, random_rows, rati
 import rtkernels
 from rtkernels import box_iou_quadri, nms_quadri
 from rtkernels.ops.boxes import cpu_nms
+from rtkernels.ops.boxes.record.iou import rotated_boxes
+from rtkernels.ops.polygons.record.quadri_iou import quadrilaterals
 from rtkernels.runtime import route
-from rtkernels.testing.operators.iou import rotated_boxes
-from rtkernels.testing.operators.quadri_iou import quadrilaterals
 
 SQUARE = torch.tensor([[0.0, 0, 2, 0, 2, 2, 0, 2]]).double()
-SMALL_CHUNKS = route.register(route.Variant(tuning={"nms_chunk": 64}))
+SMALL_CHUNKS = route.register(route.Overrides(tuning={"nms_chunk": 64}))
 
 
 def iou(device, first, second, *settings):

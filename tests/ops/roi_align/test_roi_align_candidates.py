@@ -20,9 +20,9 @@ from test_roi_align import (
     test_zero_and_negative_sizes,
 )
 
+from rtkernels.ops.roi_align.record import RECORD
 from rtkernels.runtime import emulator
 from rtkernels.runtime.emulator import Counts
-from rtkernels.testing.operators.roi_align import RECORD
 
 ODD = {"roi_gather_threads": 96, "roi_gather_bins": 3, "roi_forward_threads": 96, "roi_window_kilobytes": 2}
 

@@ -10,13 +10,12 @@ from oracle import assert_close, assert_identical
 from torch.nn.functional import grid_sample
 
 import rtkernels
-from rtkernels.ops.sample import cpu
+from rtkernels.ops.sample import cpu, record
+from rtkernels.ops.sample.record import Sample
 from rtkernels.runtime.cpu import threads as cpu_threads
-from rtkernels.testing.calls import Call
-from rtkernels.testing.operators import sample as record
-from rtkernels.testing.operators.sample import Sample
-from rtkernels.testing.verify import oracle, results
 from rtkernels.torch import memory
+from rtkernels.verify.calls import Call
+from rtkernels.verify.verifier import oracle, results
 
 MODES = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}
 PADDINGS = {"zeros": "zeros", "clamp": "border", "reflect": "reflection"}

@@ -8,8 +8,8 @@ import numpy as np
 from rtkernels.runtime import cuda
 from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.host import NumpyHost
-from rtkernels.runtime.launch import Kernel
-from rtkernels.runtime.route import Variant
+from rtkernels.runtime.launch import CudaKernel
+from rtkernels.runtime.route import Overrides
 
 mock = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
 mock.last_launch.restype = ctypes.c_char_p
@@ -17,7 +17,7 @@ cupy = cuda.load_cupy()
 
 function = cupy.cuda.function.Function.__new__(cupy.cuda.function.Function)
 function.ptr = 0x7F00F0000000
-kernel, host = Kernel("own.cu", "own", {}, Variant({"own.cu": sys.argv[2]})), NumpyHost()
+kernel, host = CudaKernel("own.cu", "own", {}, Overrides({"own.cu": sys.argv[2]})), NumpyHost()
 kernel.compiled["cuda:1"] = function, 0x7F00C0000000
 host.backend, host.device, host.stream = "cuda", "cuda:1", 0x7F00DEAD0000
 out = from_numpy(np.full(4, 2.5, np.float32))

@@ -1,10 +1,10 @@
 """Verifies the CPU kernels of every operator, and names the vectors that they got."""
 
+from rtkernels.ops.attention.record import Attention
+from rtkernels.ops.roi_align.record import RoIAlign
 from rtkernels.runtime.cpu.vectors import VECTORS
-from rtkernels.testing.operators import records
-from rtkernels.testing.operators.attention import Attention
-from rtkernels.testing.operators.roi_align import RoIAlign
-from rtkernels.testing.verify import Verifier
+from rtkernels.verify.records import records
+from rtkernels.verify.verifier import Verifier
 
 # Packed planes, samples that do not fill their vectors, and rows longer than any block of registers.
 cases = [

@@ -1,13 +1,13 @@
 from functools import cache
 
 from rtkernels.ops.tuning import launch_table
-from rtkernels.runtime.launch import Kernel, blocks_for
+from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.source import C_TYPES
 
 
 @cache
 def _kernel(dtype, variant):
-    return Kernel("scale.cu", "scale", {"VALUE_T": C_TYPES[dtype], "REAL_T": "double"}, variant)
+    return CudaKernel("scale.cu", "scale", {"VALUE_T": C_TYPES[dtype], "REAL_T": "double"}, variant)
 
 
 def forward(host, input, factor, out):

@@ -1,20 +1,18 @@
-"""A file for each operator, which defines its `RECORD`. They are found by listing this folder."""
+"""The `RECORD` that each operator defines in its folder, looked up by name, function or workload."""
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 from functools import cache
 
-from rtkernels.testing.calls import Call
-from rtkernels.testing.record import Record
+from rtkernels.ops import registry
+from rtkernels.verify.calls import Call
+from rtkernels.verify.record import Record
 
 
 @cache
 def records() -> dict[str, Record]:
     """By name. It is always the same dict, so a test can add a record to it."""
-    files = pkgutil.iter_modules(__path__, f"{__name__}.")
-    return {record.name: record for record in (importlib.import_module(file.name).RECORD for file in files)}
+    return {part.RECORD.name: part.RECORD for part in registry.parts("record")}
 
 
 def functions() -> dict[str, Record]:

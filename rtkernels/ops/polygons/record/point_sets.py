@@ -7,11 +7,11 @@ from functools import partial
 
 import torch
 
-from rtkernels.testing.calls import Call
-from rtkernels.testing.cases import Case
-from rtkernels.testing.operators.quadri_iou import crowded_points, quadrilaterals
-from rtkernels.testing.record import Kernels, Record
-from rtkernels.testing.timing import Contest
+from rtkernels.ops.polygons.record.quadri_iou import crowded_points, quadrilaterals
+from rtkernels.tune.timing import Contest
+from rtkernels.verify.calls import Call
+from rtkernels.verify.cases import Case
+from rtkernels.verify.record import Kernels, Record
 
 _FUNCTIONS = ("_convex_iou", "_convex_giou", "_min_area_polygons", "_points_in_polygons")
 

@@ -9,12 +9,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rtkernels.testing import rows
-from rtkernels.testing.calls import Call
-from rtkernels.testing.cases import Case
-from rtkernels.testing.operators.iou import crowded_boxes, rotated_boxes
-from rtkernels.testing.record import Kernels, Record
-from rtkernels.testing.timing import Contest
+from rtkernels.ops.boxes.record.iou import crowded_boxes, rotated_boxes
+from rtkernels.tune import rows
+from rtkernels.tune.timing import Contest
+from rtkernels.verify.calls import Call
+from rtkernels.verify.cases import Case
+from rtkernels.verify.record import Kernels, Record
 
 
 @dataclass(frozen=True, kw_only=True)

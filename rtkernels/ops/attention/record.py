@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rtkernels.testing import plain_forms, rows
-from rtkernels.testing.calls import Call
-from rtkernels.testing.cases import Case, Levels
-from rtkernels.testing.record import Kernels, Record
-from rtkernels.testing.timing import Contest
+from rtkernels.tune import rows
+from rtkernels.tune.timing import Contest
+from rtkernels.verify import plain_forms
+from rtkernels.verify.calls import Call
+from rtkernels.verify.cases import Case, Levels
+from rtkernels.verify.record import Kernels, Record
 
 DETR_LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))
 RT_DETR_LEVELS = ((80, 80), (40, 40), (20, 20))
@@ -227,7 +228,7 @@ def _extensions(on_gpu: bool) -> dict[str, Callable[..., Tensor]]:
 
 
 def _contest(workload: str, call: Call, training: bool) -> Contest:
-    from rtkernels.testing.floors import floor_notes  # which loads Numba
+    from rtkernels.tune.floors import floor_notes  # which loads Numba
 
     dtype, on_gpu = call.args[0].dtype, call.args[0].is_cuda
     peers = {} if "points_per_level" in call.kwargs else _extensions(on_gpu)

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import rtkernels
-from rtkernels.testing.calls import Call
-from rtkernels.testing.cases import Case
-from rtkernels.testing.rows import Rows
+from rtkernels.verify.calls import Call
+from rtkernels.verify.cases import Case
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +18,7 @@ class Kernels:
 
     package: str  # in rtkernels.ops
     passes: Mapping[str, str]  # the key in a route's variant -> the function in its cpu.py and cuda.py
-    files: str  # a pattern, in cuda_src
+    files: str  # a pattern for the bare names of its files in cuda_src
     launch_prefixes: tuple[str, ...] = ()  # of its parameters in the launch table
     typical: Sequence[Case] = ()  # small, but compiled as the usual workload is
     contention: Sequence[
@@ -44,7 +43,7 @@ class Record:
     # Some of those again, with the same kernels and sampling pattern, but small enough for the emulator.
     small_workloads: Mapping[str, Callable[[], Call]] = field(default_factory=dict)
     suite: str = ""  # the benchmark's suite that has its rows
-    rows: Callable[[str], Rows] = lambda device: {}  # it beside its peers
+    rows: Callable[[str], Mapping[str, Any]] = lambda device: {}  # it beside its peers: see tune/rows.py
     any_order: bool = False  # it has second and forward-mode derivatives, and may not refuse them
     selects: bool = False  # it picks rows of its inputs, so the result's size depends on their values
     # The position of coordinates whose slopes jump at pixel centres, if float32's rounding can put a case's

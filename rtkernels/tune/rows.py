@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from rtkernels.testing.calls import Call
-from rtkernels.testing.timing import Contest, Timing
+from rtkernels.tune.timing import Contest, Timing
+from rtkernels.verify.calls import Call
 
 # By name, how to build each row's inputs and contenders; or to take timings that are no contest.
 Rows = Mapping[str, Callable[[], Contest | list[Timing]]]

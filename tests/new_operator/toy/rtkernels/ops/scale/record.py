@@ -2,8 +2,8 @@ from dataclasses import dataclass
 
 import torch
 
-from rtkernels.testing.cases import Case
-from rtkernels.testing.record import Kernels, Record
+from rtkernels.verify.cases import Case
+from rtkernels.verify.record import Kernels, Record
 
 
 @dataclass(frozen=True, kw_only=True)

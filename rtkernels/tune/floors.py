@@ -10,8 +10,8 @@ import torch
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer
-from rtkernels.testing.calls import Call
-from rtkernels.testing.timing import median_milliseconds
+from rtkernels.tune.timing import median_milliseconds
+from rtkernels.verify.calls import Call
 
 _L1_FLOATS, _SUMS, _LANES, _PASSES = 3072, 12, rows.vector_lanes("float32"), 2000
 

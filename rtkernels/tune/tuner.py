@@ -25,13 +25,13 @@ from rtkernels.ops.declaration import operator_names
 from rtkernels.ops.tuning import LAUNCH, choices, is_switch
 from rtkernels.runtime import cuda, emulator, route
 from rtkernels.runtime.host import default_threads
-from rtkernels.runtime.launch import Kernel
-from rtkernels.testing.calls import Call
-from rtkernels.testing.cases import Case
-from rtkernels.testing.record import Record
-from rtkernels.testing.sites import Launch, Site, deterministic_mode, key_for, sites_of
-from rtkernels.testing.timing import Contest, hold
-from rtkernels.testing.verify import Verifier
+from rtkernels.runtime.launch import CudaKernel
+from rtkernels.tune.sites import Launch, Site, deterministic_mode, key_for, sites_of
+from rtkernels.tune.timing import Contest, hold
+from rtkernels.verify.calls import Call
+from rtkernels.verify.cases import Case
+from rtkernels.verify.record import Record
+from rtkernels.verify.verifier import Verifier
 
 _NOISE = 1.03  # a smaller gain is not believed
 _CLOSE_BEHIND = 0.8  # a kernel with this share of the best one's speed may yet win with other parameters
@@ -106,7 +106,7 @@ class _Search:
         self.standing.speed_ups.pop(name, None)
         self.tuner.on_rejection(self.site, name, why)
 
-    def _distinct(self, launches: Iterable[Launch]) -> dict[str, tuple[Launch, list[Kernel]]]:
+    def _distinct(self, launches: Iterable[Launch]) -> dict[str, tuple[Launch, list[CudaKernel]]]:
         found, seen = {}, set()
         for launch in ({}, *launches):
             if (name := described(launch)) in self.standing.rejected:
@@ -196,10 +196,10 @@ class Tuner:
         if time.monotonic() > self.deadline:
             raise OutOfTime
 
-    def compile(self, kernels: Iterable[Kernel]) -> None:
+    def compile(self, kernels: Iterable[CudaKernel]) -> None:
         """On all cores. An error shows again when the kernel is verified."""
 
-        def load(kernel: Kernel) -> None:
+        def load(kernel: CudaKernel) -> None:
             if time.monotonic() <= self.deadline:
                 with suppress(RuntimeError):
                     cuda.load(kernel, self.device)

@@ -10,11 +10,11 @@ import rtkernels
 from rtkernels import lab
 from rtkernels.cli import main
 from rtkernels.runtime import route
-from rtkernels.testing import rows
-from rtkernels.testing.cases import Case
-from rtkernels.testing.operators import functions, record_of, records
-from rtkernels.testing.record import Kernels, Record
-from rtkernels.testing.timing import Contest
+from rtkernels.tune import rows
+from rtkernels.tune.timing import Contest
+from rtkernels.verify.cases import Case
+from rtkernels.verify.record import Kernels, Record
+from rtkernels.verify.records import functions, record_of, records
 
 
 def test_every_public_operator_has_a_record_with_an_example_and_a_quick_case():

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from rtkernels.testing.calls import Call
+from rtkernels.verify.calls import Call
 
 Levels = tuple[tuple[int, ...], ...]  # the sides of each map
 

@@ -16,17 +16,17 @@ from rtkernels.ops.declaration import Operator, Settings
 from rtkernels.runtime import route
 from rtkernels.runtime.arrays import Array, Shape
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import Kernel
-from rtkernels.testing.calls import Call
+from rtkernels.runtime.launch import CudaKernel
 from rtkernels.torch import replay
 from rtkernels.torch.bridge import TorchHost, tensor_of, view
+from rtkernels.verify.calls import Call
 
 Launch = Mapping[str, int]  # overrides of the launch table
 
 
 @cache
 def _registered(items: tuple[tuple[str, int], ...]) -> str:
-    return route.register(route.Variant(tuning=dict(items)))
+    return route.register(route.Overrides(tuning=dict(items)))
 
 
 def key_for(launch: Launch) -> str:
@@ -45,7 +45,7 @@ def deterministic_mode(on: bool) -> Iterator[None]:
 
 
 class Plan(NamedTuple):
-    kernels: list[Kernel]
+    kernels: list[CudaKernel]
     identity: tuple[Any, ...]  # equal for plans that launch the same code in the same way
 
 
@@ -54,11 +54,11 @@ class _Planner(TorchHost):
 
     def __init__(self, device: str, route: str) -> None:
         super().__init__(device, route)
-        self.kernels: list[Kernel] = []
+        self.kernels: list[CudaKernel] = []
         self.launches: list[Any] = []
 
     def start_kernel(
-        self, kernel: Kernel, grid: Shape, block: Shape, shared_bytes: int, elements: list[Any]
+        self, kernel: CudaKernel, grid: Shape, block: Shape, shared_bytes: int, elements: list[Any]
     ) -> None:
         numbers = [x.shape if isinstance(x, Array) else repr(x) for x in elements]
         self.kernels.append(kernel)
@@ -119,7 +119,7 @@ def sites_of(call: Call, backward: bool, deterministic: bool) -> list[Site]:
 
     # A registered variant is there for good, so it must not keep the tensors.
     observers = [observe]
-    variant = route.Variant(observer=lambda *told: observers[0](*told))
+    variant = route.Overrides(observer=lambda *told: observers[0](*told))
     try:
         with deterministic_mode(deterministic), route.choose(backend, route.register(variant)):
             for in_backward in (False, True) if backward else (False,):

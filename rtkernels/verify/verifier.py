@@ -16,10 +16,10 @@ from torch import Tensor
 import rtkernels
 from rtkernels.runtime import emulator
 from rtkernels.runtime.emulator.lacks import NotEmulated
-from rtkernels.testing.calls import Call, listed
-from rtkernels.testing.cases import Case
-from rtkernels.testing.operators import record_of
 from rtkernels.torch import memory, replay
+from rtkernels.verify.calls import Call, listed
+from rtkernels.verify.cases import Case
+from rtkernels.verify.records import record_of
 
 Problem = tuple[str, str]  # a failure's kind and message
 NOT_EMULATED = "not emulated"  # the kind that says nothing against the kernel

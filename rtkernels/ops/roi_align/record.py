@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rtkernels.testing import plain_forms, rows
-from rtkernels.testing.calls import Call, listed
-from rtkernels.testing.cases import Case, Levels
-from rtkernels.testing.operators.iou import rotated_boxes
-from rtkernels.testing.record import Kernels, Record
-from rtkernels.testing.timing import Contest
+from rtkernels.ops.boxes.record.iou import rotated_boxes
+from rtkernels.tune import rows
+from rtkernels.tune.timing import Contest
+from rtkernels.verify import plain_forms
+from rtkernels.verify.calls import Call, listed
+from rtkernels.verify.cases import Case, Levels
+from rtkernels.verify.record import Kernels, Record
 
 _UPRIGHT = "torchvision (upright)"
 
@@ -162,7 +163,7 @@ def _peers(call: Call, pyramid: bool) -> dict[str, Callable[..., Tensor]]:
 
 
 def _contest(workload: str, call: Call, training: bool) -> Contest:
-    from rtkernels.testing.floors import floor_notes  # which loads Numba
+    from rtkernels.tune.floors import floor_notes  # which loads Numba
 
     planar, pyramid = call.map(Tensor.contiguous), "fpn" in workload  # the peers take NCHW
     if halves := call.tensors()[0].dtype == torch.bfloat16:  # and have no such kernels, so they get float16

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 import rtkernels
-from rtkernels.testing import plain_forms, rows
-from rtkernels.testing.calls import Call
-from rtkernels.testing.cases import Case
-from rtkernels.testing.record import Kernels, Record
-from rtkernels.testing.timing import Contest
+from rtkernels.tune import rows
+from rtkernels.tune.timing import Contest
+from rtkernels.verify import plain_forms
+from rtkernels.verify.calls import Call
+from rtkernels.verify.cases import Case
+from rtkernels.verify.record import Kernels, Record
 
 
 def crowded_boxes(count: int, case: Case, random: torch.Generator) -> Tensor:

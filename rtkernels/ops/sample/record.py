@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from rtkernels.testing import rows
-from rtkernels.testing.calls import Call
-from rtkernels.testing.cases import Case
-from rtkernels.testing.record import Kernels, Record
-from rtkernels.testing.timing import Contest
+from rtkernels.tune import rows
+from rtkernels.tune.timing import Contest
+from rtkernels.verify.calls import Call
+from rtkernels.verify.cases import Case
+from rtkernels.verify.record import Kernels, Record
 
 
 @dataclass(frozen=True, kw_only=True)

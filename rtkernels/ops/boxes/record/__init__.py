@@ -1,0 +1,1 @@
+"""The records of rotated IoU and NMS."""

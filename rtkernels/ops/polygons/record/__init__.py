@@ -1,0 +1,1 @@
+"""The records of the operators on quadrilaterals and point sets."""
