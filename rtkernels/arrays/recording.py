@@ -33,10 +33,23 @@ def recordable(function: Function) -> Function:
     """Promises that a trace of `function` is right on other inputs too.
 
     So it uses only torch's and registered operators, decides nothing in Python by a tensor's contents or by a
-    size that varies, and writes each destination whole, never through a view.
+    size that varies, and writes each destination whole with `overwrite`, never through a view.
     """
     vars(function)["recordable"] = True
     return function
+
+
+def overwrite(destination: Any, result: Any) -> None:
+    """`destination.copy_(result)` for tensors, in a way that every recorder takes."""
+    torch = sys.modules["torch"]
+    if torch.jit.is_tracing():
+        # The `dynamo=False` exporter refuses a copy into a fresh tensor. A rule of ours for it would apply to
+        # every model in the process, and let through some that this exporter gets wrong. `zero_` and
+        # `fill_` crash it inside an autograd Function.
+        everywhere = destination.new_ones((), dtype=torch.bool)
+        destination.masked_fill_(everywhere, 0).add_(result.to(destination.dtype))
+    else:
+        destination.copy_(result)
 
 
 def cannot_record(name: str) -> RuntimeError:

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from rtkernels.arrays.recording import cannot_record, is_recording
+from rtkernels.arrays.recording import overwrite as overwrite
 from rtkernels.arrays.recording import recordable as recordable
 from rtkernels.arrays.untraced import untraced
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rtkernels.arrays.recording import overwrite
 from rtkernels.ops import attention, boxes, checks, roi_align
 from rtkernels.ops.boxes.rules import make_threshold, mode_of_flag
 from rtkernels.ops.roi_align.rules import is_channels_last, make_pooling
@@ -27,7 +28,7 @@ def without_autograd(name: str, *args: Any, **kwargs: Any) -> Any:
 
 def _write(name: str, destination: Tensor, result: Tensor) -> None:
     checks.expect_shape(name, describe(destination), "the result's", result.shape)
-    destination.copy_(result)
+    overwrite(destination, result)
 
 
 def _refuse_torchscript(name: str) -> None:

@@ -292,6 +292,23 @@ def test_export_in_a_fresh_process_needs_no_preparation(tmp_path):
     assert session(tmp_path / "model.onnx").run(None, feeds)[0].ravel().tolist() == [5, 6, 9, 10]
 
 
+class CopyThenWriteThroughAView(torch.nn.Module):
+    def forward(self, x):
+        y = torch.empty_like(x)
+        y.copy_(x)
+        y.view(-1).mul_(2)
+        return y
+
+
+def test_a_model_without_our_operators_is_refused_as_torch_refuses_it(tmp_path):
+    """With a rule for `aten::copy`, the file would be written, and would lack the doubling."""
+    export(Sampler(), sampler_inputs(), tmp_path / "ours.onnx", {}, dynamo=False)
+    with pytest.raises(RuntimeError, match="aten::copy"):
+        export(
+            CopyThenWriteThroughAView(), {"x": torch.ones(3, 4)}, tmp_path / "other.onnx", {}, dynamo=False
+        )
+
+
 def test_an_unknown_form_is_refused():
     with pytest.raises(ValueError, match=r"'coreml'.*'no-loop'"), rtkernels.onnx.export_as("coreml"):
         pass

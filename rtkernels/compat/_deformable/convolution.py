@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rtkernels.arrays.recording import is_recording
-from rtkernels.compat._boundary import recordable
+from rtkernels.compat._boundary import overwrite, recordable
 from rtkernels.compat._deformable.composing import gradients
 from rtkernels.ops.deform_conv import CONVOLVE
 from rtkernels.ops.deform_conv.rules import make_steps, output_sides
@@ -106,7 +106,7 @@ def _v1_layer(
 def _write(destination: Tensor, result: Tensor) -> None:
     if destination.shape != result.shape:
         raise ValueError(f"the output has shape {list(destination.shape)}; expected {list(result.shape)}")
-    destination.copy_(result)
+    overwrite(destination, result)
 
 
 @recordable

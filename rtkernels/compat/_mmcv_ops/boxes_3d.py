@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import rtkernels
-from rtkernels.compat._boundary import recordable
+from rtkernels.compat._boundary import overwrite, recordable
 from rtkernels.compat._mmcv_ops._shared import widened
 
 
@@ -19,8 +19,9 @@ def _footprints(boxes: Tensor) -> Tensor:
 @recordable
 def iou3d_boxes_overlap_bev_forward(boxes_a: Tensor, boxes_b: Tensor, ans_overlap: Tensor) -> None:
     first = _footprints(boxes_a)
-    ans_overlap.copy_(
-        rtkernels.box_iou_rotated(first, _footprints(boxes_b), "iof") * first[:, 2:3] * first[:, 3:4]
+    overwrite(
+        ans_overlap,
+        rtkernels.box_iou_rotated(first, _footprints(boxes_b), "iof") * first[:, 2:3] * first[:, 3:4],
     )
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import rtkernels
-from rtkernels.compat._boundary import recordable
+from rtkernels.compat._boundary import overwrite, recordable
 from rtkernels.compat._mmcv_ops._shared import gradients
 
 
@@ -34,7 +34,7 @@ def _carafe(features: Tensor, masks: Tensor, kernel_size: int, group_size: int, 
 
 @recordable
 def carafe_naive_forward(features: Tensor, masks: Tensor, output: Tensor, **settings: Any) -> None:
-    output.copy_(_carafe(features, masks, **settings))
+    overwrite(output, _carafe(features, masks, **settings))
 
 
 def carafe_naive_backward(
@@ -60,7 +60,7 @@ def carafe_forward(
     output: Tensor,
     **settings: Any,
 ) -> None:
-    rfeatures.copy_(features)  # All that the backward function is shown of them.
+    overwrite(rfeatures, features)  # All that the backward function is shown of them.
     carafe_naive_forward(features, masks, output, **settings)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rtkernels.compat._boundary import recordable
+from rtkernels.compat._boundary import overwrite, recordable
 from rtkernels.compat._mmcv_ops._shared import widened
 
 
@@ -33,7 +33,7 @@ def sigmoid_focal_loss_forward(
     input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
     logit, _, scale = _focal_terms(input, target, weight, alpha)
-    output.copy_(-scale * torch.sigmoid(-logit) ** gamma * functional.logsigmoid(logit))
+    overwrite(output, -scale * torch.sigmoid(-logit) ** gamma * functional.logsigmoid(logit))
 
 
 def sigmoid_focal_loss_backward(
@@ -57,7 +57,7 @@ def softmax_focal_loss_forward(
     softmax: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
     right, scale = _right_answers(softmax, target, weight, alpha)
-    output.copy_(-scale * (1 - right) ** gamma * right.log())
+    overwrite(output, -scale * (1 - right) ** gamma * right.log())
 
 
 def softmax_focal_loss_backward(

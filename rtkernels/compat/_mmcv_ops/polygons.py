@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rtkernels import _api
-from rtkernels.compat._boundary import recordable, replacing
+from rtkernels.compat._boundary import overwrite, recordable, replacing
 
 
 def _corners(rows: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def _corners(rows: Tensor) -> Tensor:
 @recordable
 def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
     mode = "iof" if mode_flag else "iou"
-    ious.copy_(_api.box_iou_quadri(_corners(bboxes1), _corners(bboxes2), mode, aligned).flatten())
+    overwrite(ious, _api.box_iou_quadri(_corners(bboxes1), _corners(bboxes2), mode, aligned).flatten())
 
 
 @recordable
@@ -36,17 +36,17 @@ def nms_quadri(
 
 @recordable
 def convex_iou(pointsets: Tensor, polygons: Tensor, ious: Tensor) -> None:
-    ious.copy_(_api._convex_iou(pointsets.detach(), _corners(polygons)))
+    overwrite(ious, _api._convex_iou(pointsets.detach(), _corners(polygons)))
 
 
 @recordable
 def convex_giou(pointsets: Tensor, polygons: Tensor, output: Tensor) -> None:
-    output.copy_(_api._convex_giou(pointsets.detach(), _corners(polygons)))
+    overwrite(output, _api._convex_giou(pointsets.detach(), _corners(polygons)))
 
 
 @recordable
 def min_area_polygons(pointsets: Tensor, polygons: Tensor) -> None:
-    polygons.copy_(_api._min_area_polygons(pointsets.detach()))
+    overwrite(polygons, _api._min_area_polygons(pointsets.detach()))
 
 
 def _points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def _points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
 
 @recordable
 def points_in_polygons_forward(points: Tensor, polygons: Tensor, output: Tensor) -> None:
-    output.copy_(_points_in_polygons(points, polygons))
+    overwrite(output, _points_in_polygons(points, polygons))
 
 
 class _IgnoreCuda(TorchFunctionMode):

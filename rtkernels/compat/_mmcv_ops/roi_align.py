@@ -10,7 +10,7 @@ from torch import Tensor
 
 import rtkernels
 from rtkernels.arrays.recording import cannot_record, is_recording
-from rtkernels.compat._boundary import recordable
+from rtkernels.compat._boundary import overwrite, recordable
 from rtkernels.compat._mmcv_ops._shared import gradients, torchvision_ops, widened
 
 _AVERAGE = 1
@@ -117,8 +117,11 @@ def roi_align_forward(
         _maximum(input, _Lattices(rois, size, spatial_scale, sampling_ratio, aligned), output, argmax_y)
         return
     input = widened(input)
-    output.copy_(
-        torchvision_ops().roi_align(input, rois.to(input.dtype), size, spatial_scale, sampling_ratio, aligned)
+    overwrite(
+        output,
+        torchvision_ops().roi_align(
+            input, rois.to(input.dtype), size, spatial_scale, sampling_ratio, aligned
+        ),
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import rtkernels
-from rtkernels.compat._boundary import recordable
+from rtkernels.compat._boundary import overwrite, recordable
 from rtkernels.compat._mmcv_ops._shared import gradients, torchvision_ops, widened
 
 
@@ -95,7 +95,7 @@ def _deform_roi_pool(
 def deform_roi_pool_forward(
     input: Tensor, rois: Tensor, offset: Tensor, output: Tensor, **settings: Any
 ) -> None:
-    output.copy_(_deform_roi_pool(input, offset if offset.numel() else None, rois=rois, **settings))
+    overwrite(output, _deform_roi_pool(input, offset if offset.numel() else None, rois=rois, **settings))
 
 
 def deform_roi_pool_backward(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import rtkernels
-from rtkernels.compat._boundary import recordable
+from rtkernels.compat._boundary import overwrite, recordable
 from rtkernels.compat._mmcv_ops._shared import gradients, widened
 
 
@@ -35,7 +35,7 @@ def _feature_align(features: Tensor, boxes: Tensor, spatial_scale: float, points
 
 @recordable
 def rotated_feature_align_forward(features: Tensor, boxes: Tensor, output: Tensor, **settings: Any) -> None:
-    output.copy_(_feature_align(features, boxes, **settings))
+    overwrite(output, _feature_align(features, boxes, **settings))
 
 
 def rotated_feature_align_backward(
@@ -73,7 +73,7 @@ def _riroi_align(
 
 @recordable
 def riroi_align_rotated_forward(features: Tensor, rois: Tensor, output: Tensor, **settings: Any) -> None:
-    output.copy_(_riroi_align(features, rois, **settings))
+    overwrite(output, _riroi_align(features, rois, **settings))
 
 
 def riroi_align_rotated_backward(
@@ -92,7 +92,7 @@ def _destinations(indices: Tensor, inputs: int) -> Tensor:
 def active_rotated_filter_forward(input: Tensor, indices: Tensor, output: Tensor) -> None:
     places = _destinations(indices, input.shape[1]).expand(input.shape[0], -1, -1)
     copies = input.flatten(1)[:, None].expand_as(places)
-    output.copy_(torch.zeros_like(copies).scatter(2, places, copies).reshape(output.shape))
+    overwrite(output, torch.zeros_like(copies).scatter(2, places, copies).reshape(output.shape))
 
 
 def active_rotated_filter_backward(grad_out: Tensor, indices: Tensor, grad_in: Tensor) -> None:

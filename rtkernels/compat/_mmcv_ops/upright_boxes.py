@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rtkernels.compat._boundary import recordable
+from rtkernels.compat._boundary import overwrite, recordable
 from rtkernels.compat._mmcv_ops._shared import torchvision_ops, widened
 
 _IOF = 1
@@ -32,7 +32,7 @@ def bbox_overlaps(
     whole = (right - left + offset) * (bottom - top + offset)
     if mode != _IOF:
         whole = whole + (right2 - left2 + offset) * (bottom2 - top2 + offset) - shared
-    ious.copy_(shared / whole.clamp(min=offset))
+    overwrite(ious, shared / whole.clamp(min=offset))
 
 
 FUNCTIONS = (nms, bbox_overlaps)

@@ -4,8 +4,6 @@
 the two exporters. Only those two import the onnx packages, and only during an export.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch.onnx
@@ -28,21 +26,9 @@ def _symbolic(operator: Operator, context: Any, *arguments: Any) -> Any:
     return torchscript.translate(operator, context, arguments)
 
 
-def _copy(context: Any, destination: Any, source: Any, _non_blocking: Any) -> Any:
-    from rtkernels.torch.export import torchscript
-
-    return torchscript.translate_copy(context, destination, source)
-
-
-def _teach_torchscript_exporter(name: str, symbolic: Callable[..., Any]) -> None:
-    """That is `dynamo=False`, if this torch still has it."""
+def register(operator: Operator) -> None:
+    """For `dynamo=False`, if this torch has it. Rules are process-wide, so add none for torch's names."""
     if hasattr(torch.onnx, "register_custom_op_symbolic"):
         # A lambda, since torch 2.4 trips over annotations here.
-        torch.onnx.register_custom_op_symbolic(name, lambda *given: symbolic(*given), 9)
-
-
-def register(operator: Operator) -> None:
-    _teach_torchscript_exporter(f"rtkernels::{operator.name}", partial(_symbolic, operator))
-
-
-_teach_torchscript_exporter("aten::copy", _copy)  # which it makes itself, and then refuses
+        name = f"rtkernels::{operator.name}"
+        torch.onnx.register_custom_op_symbolic(name, lambda *given: _symbolic(operator, *given), 9)

@@ -50,17 +50,6 @@ def translate(operator: Operator, context: Any, arguments: Sequence[Any]) -> Any
     return output
 
 
-def translate_copy(context: Any, destination: Any, source: Any) -> Any:
-    """What the exporter makes of `copy_` into a fresh tensor, as stand-ins write their results."""
-    graph, traced = Graph(context.opset, "rtkernels", current_form.get()), context.original_node.inputs()
-    target, given = (
-        graph.input(name, str(value.type().dtype()).removeprefix("torch."))
-        for name, value in zip(("destination", "source"), traced, strict=False)
-    )
-    copy = graph.op("Expand", given.cast(target.dtype), graph.op("Shape", target, dtype="int64"))
-    return _replay(context, graph.finish(copy), {"destination": destination, "source": source})[0]
-
-
 def _tensor_type(info: onnx.ValueInfoProto) -> Any:
     tensor_type = info.type.tensor_type
     typed = torch.TensorType.get().with_dtype(getattr(torch, dtype_name(tensor_type.elem_type)))
