@@ -1,14 +1,32 @@
-"""Compiles for any architecture without a GPU, as CuPy would, and reports the resources used."""
+"""Compiles CUDA source with NVRTC, for any architecture and without a GPU."""
 
 from __future__ import annotations
 
+import ctypes
+import json
+import os
 import re
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from rtkernels.runtime import cuda
+from rtkernels.runtime import caches, forks, toolkit
 from rtkernels.runtime.launch import CompileError, CudaKernel
 
 ARCHITECTURES = (75, 80, 90, 120)
+# What a kernel gets on a GPU, where CuPy adds the last two.
+KERNEL_OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space")
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    log: str
+    lowered: dict[str, str]  # the symbol of each name that was asked for, such as "k<5>"
+    cubin: bytes = b""  # only for a real architecture, "sm_90" and not "compute_90"
 
 
 @dataclass(frozen=True)
@@ -22,29 +40,93 @@ class Report:
     cubin: bytes = field(repr=False)
 
 
-def compile_for(kernel: CudaKernel, architecture: int) -> Report:
-    cupy = cuda.load_cupy()
-    from cupy._core.core import assemble_cupy_compiler_options
+@cache
+def version() -> tuple[int, int]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    toolkit.library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
 
-    nvrtc = cupy.cuda.nvrtc
-    options = [
-        *assemble_cupy_compiler_options(cuda.compiler_options()),
-        "-ftz=true",
-        "--device-as-default-execution-space",
-        f"-arch=sm_{architecture}",
-        "--ptxas-options=-v",
-    ]
-    if nvrtc.getVersion() >= (12, 9):  # these cache through the driver, and a hit has no report from ptxas
-        options.append("--no-cache")
-    program = nvrtc.createProgram(kernel.text, f"{kernel.entry}.cu", [], [])
+
+def architectures() -> list[int]:
+    count = ctypes.c_int()
+    toolkit.library().nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    toolkit.library().nvrtcGetSupportedArchs(numbers := (ctypes.c_int * count.value)())
+    return list(numbers)
+
+
+def _strings(texts: Sequence[str]) -> Any:
+    return (ctypes.c_char_p * len(texts))(*map(str.encode, texts))
+
+
+def _output(program: ctypes.c_void_p, what: str) -> bytes:
+    size = ctypes.c_size_t()
+    getattr(toolkit.library(), f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+    getattr(toolkit.library(), f"nvrtcGet{what}")(program, content := ctypes.create_string_buffer(size.value))
+    return content.raw
+
+
+def _text(program: ctypes.c_void_p, what: str) -> str:
+    return _output(program, what).rstrip(b"\0").decode(errors="replace")
+
+
+def compile_source(
+    source: str,
+    file: str,
+    options: Sequence[str],
+    names: Sequence[str] = (),
+    headers: Mapping[str, str] | None = None,
+) -> Compiled:
+    """`names` are C++ names of kernels or variables, which this instantiates. `headers` are texts by name."""
+    nvrtc, program, headers = toolkit.library(), ctypes.c_void_p(), headers or {}
+    options = [*options, *(f"-I{folder}" for folder in toolkit.include_folders())]
+    texts = _strings([*headers.values()]), _strings([*headers])
+    if nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), file.encode(), len(headers), *texts):
+        raise CompileError(f"NVRTC cannot take {file}")
     try:
-        try:
-            nvrtc.compileProgram(program, options)
-        except nvrtc.NVRTCError:
-            raise CompileError(nvrtc.getProgramLog(program)) from None
-        log, ptx, cubin = nvrtc.getProgramLog(program), nvrtc.getPTX(program), nvrtc.getCUBIN(program)
+        for name in names:
+            nvrtc.nvrtcAddNameExpression(program, name.encode())
+        with forks.postponed:
+            failed = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
+        log, lowered = _text(program, "ProgramLog"), {}
+        if failed:
+            raise CompileError(log)
+        for name in names:
+            nvrtc.nvrtcGetLoweredName(program, name.encode(), ctypes.byref(symbol := ctypes.c_char_p()))
+            lowered[name] = (symbol.value or b"").decode()
+        return Compiled(_text(program, "PTX"), log, lowered, _output(program, "CUBIN"))
     finally:
-        nvrtc.destroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+@cache
+def identity() -> str:
+    """Changes with NVRTC and with the headers that any source may include. For the keys of caches."""
+    digest = sha256(repr((version(), os.name)).encode())  # `long` has 32 bits on Windows
+    for path in sorted(filter(Path.is_file, toolkit.OWN_HEADERS.rglob("*"))):
+        digest.update(path.name.encode() + path.read_bytes())
+    for folder in toolkit.include_folders():
+        for stamp in ("cuda_runtime_api.h", "crt/mma.h", "cub/version.cuh"):  # each differs by release
+            if (path := Path(folder, stamp)).is_file():
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def cached_ptx(source: str, file: str, options: Sequence[str], names: Sequence[str] = ()) -> Compiled:
+    """As `compile_source`, by way of the disk, for a source that includes no files of the user's."""
+    key = sha256(repr((identity(), source, file, [*options], [*names])).encode()).hexdigest()
+    if stored := caches.load("ptx", key):
+        return Compiled(*json.loads(zlib.decompress(stored)))
+    compiled = compile_source(source, file, options, names)
+    caches.store("ptx", key, zlib.compress(json.dumps(compiled[:3]).encode(), 1))
+    return compiled
+
+
+def compile_for(kernel: CudaKernel, architecture: int) -> Report:
+    """Down to machine code, as CuPy would for such a card, with the resources that it uses."""
+    options = [*KERNEL_OPTIONS, f"-arch=sm_{architecture}", "--ptxas-options=-v"]
+    if version() >= (12, 9):  # these cache through the driver, and a hit has no report from ptxas
+        options.append("--no-cache")
+    ptx, log, _, cubin = compile_source(kernel.text, f"{kernel.entry}.cu", options)
     section = log.partition(f"Compiling entry function '{kernel.entry}'")[2].partition("Compiling entry")[0]
     if "registers" not in section:
         raise CompileError(f"NVRTC reported nothing on a kernel named {kernel.entry}:\n{log}")
@@ -55,5 +137,4 @@ def compile_for(kernel: CudaKernel, architecture: int) -> Report:
 
     spills = figure("bytes spill stores") + figure("bytes spill loads")
     used = figure("registers"), figure("bytes smem"), figure("bytes stack frame"), spills
-    # CuPy drops the last byte, as if the binary were a C string.
-    return Report(architecture, *used, ptx.decode().rstrip("\0"), cubin + b"\0")
+    return Report(architecture, *used, ptx, cubin)

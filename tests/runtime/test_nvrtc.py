@@ -11,7 +11,7 @@ from rtkernels.ops.roi_align import cuda as roi_cuda
 from rtkernels.ops.roi_align.rules import Form as RoiForm
 from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.sampling.filters import BILINEAR, DISCRETE, ROI_BILINEAR
-from rtkernels.runtime import cuda, nvrtc
+from rtkernels.runtime import nvrtc
 from rtkernels.runtime.copying import copy_kernel
 from rtkernels.runtime.route import BUILT_IN, Overrides
 
@@ -104,15 +104,14 @@ def test_compiles_to_registers_with_the_signature_that_we_read(name, architectur
 @pytest.mark.parametrize(("version", "caches"), [((12, 6), False), ((12, 9), True), ((13, 0), True)])
 def test_the_report_survives_nvrtcs_own_cache(monkeypatch, version, caches):
     """That cache needs a driver, so a hit is acted out: it runs no ptxas, and so logs nothing."""
-    library = cuda.load_cupy().cuda.nvrtc
-    compile_program = library.compileProgram
+    compile_source = nvrtc.compile_source
 
-    def as_if_cached(program, options):
+    def as_if_cached(source, file, options):
         assert caches or "--no-cache" not in options, "older releases refuse the option"
         hit = caches and "--no-cache" not in options
         dropped = "--ptxas-options=-v" if hit else "--no-cache"
-        compile_program(program, [option for option in options if option != dropped])
+        return compile_source(source, file, [option for option in options if option != dropped])
 
-    monkeypatch.setattr(library, "getVersion", lambda: version)
-    monkeypatch.setattr(library, "compileProgram", as_if_cached)
+    monkeypatch.setattr(nvrtc, "version", lambda: version)
+    monkeypatch.setattr(nvrtc, "compile_source", as_if_cached)
     assert nvrtc.compile_for(copy_kernel("int64", "int32", 1), 80).registers > 0
