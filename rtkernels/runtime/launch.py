@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Protocol
 
-from rtkernels.runtime import source
+from rtkernels.runtime import nvrtc, source
 from rtkernels.runtime.arrays import Shape
+from rtkernels.runtime.nvrtc import CompileError as CompileError
 from rtkernels.runtime.parameters import Staging, checker
 from rtkernels.runtime.route import BUILT_IN, Overrides
 
@@ -16,10 +17,6 @@ Dimensions = int | tuple[int, ...]
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = 1024
-
-
-class CompileError(RuntimeError):
-    """The compiler's log is the message."""
 
 
 class Launcher(Protocol):
@@ -44,7 +41,10 @@ class _lazy(cached_property[Any]):
 
 
 class CudaKernel:
-    """One specialisation of one `extern "C"` kernel, compiled when first launched on a device."""
+    """One specialisation of one kernel, compiled when first launched on a device."""
+
+    # The C++ name that selects it, such as "k<5>", for NVRTC to instantiate. None for an `extern "C"` kernel.
+    names: tuple[str, ...] = ()
 
     def __init__(
         self, file: str, entry: str, macros: Mapping[str, object], variant: Overrides = BUILT_IN
@@ -61,6 +61,16 @@ class CudaKernel:
     @_lazy
     def staging(self) -> Staging:
         return Staging(self.parameters)
+
+    @_lazy
+    def pointers(self) -> list[source.Parameter | None]:
+        """For each element that `staging.pack_into` takes, the parameter whose pointer it is, if any."""
+        return [p if p.pointer else None for p in self.parameters for _ in range(p.length or 1)]
+
+    def ptx(self, architecture: int) -> nvrtc.Compiled:
+        """With the source's line numbers, by way of the disk."""
+        options = [*nvrtc.KERNEL_OPTIONS, f"-arch=compute_{architecture}", "-lineinfo"]
+        return nvrtc.cached_ptx(self.text, "main.cu", options, self.names)
 
     @_lazy
     def _checkers(self) -> list[Callable[[Any], list[Any]]]:

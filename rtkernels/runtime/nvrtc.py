@@ -12,14 +12,25 @@ from dataclasses import dataclass, field
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from rtkernels.runtime import caches, forks, toolkit
-from rtkernels.runtime.launch import CompileError, CudaKernel
 
 ARCHITECTURES = (75, 80, 90, 120)
 # What a kernel gets on a GPU, where CuPy adds the last two.
 KERNEL_OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space")
+
+
+class CompileError(RuntimeError):
+    """The compiler's log is the message."""
+
+
+class _Kernel(Protocol):
+    """What compiling needs of a `CudaKernel`."""
+
+    text: str
+    entry: str
+    names: tuple[str, ...]
 
 
 class Compiled(NamedTuple):
@@ -121,13 +132,14 @@ def cached_ptx(source: str, file: str, options: Sequence[str], names: Sequence[s
     return compiled
 
 
-def compile_for(kernel: CudaKernel, architecture: int) -> Report:
+def compile_for(kernel: _Kernel, architecture: int) -> Report:
     """Down to machine code, as CuPy would for such a card, with the resources that it uses."""
     options = [*KERNEL_OPTIONS, f"-arch=sm_{architecture}", "--ptxas-options=-v"]
     if version() >= (12, 9):  # these cache through the driver, and a hit has no report from ptxas
         options.append("--no-cache")
-    ptx, log, _, cubin = compile_source(kernel.text, f"{kernel.entry}.cu", options)
-    section = log.partition(f"Compiling entry function '{kernel.entry}'")[2].partition("Compiling entry")[0]
+    ptx, log, lowered, cubin = compile_source(kernel.text, "main.cu", options, kernel.names)
+    symbol = lowered[kernel.names[0]] if kernel.names else kernel.entry
+    section = log.partition(f"Compiling entry function '{symbol}'")[2].partition("Compiling entry")[0]
     if "registers" not in section:
         raise CompileError(f"NVRTC reported nothing on a kernel named {kernel.entry}:\n{log}")
 
