@@ -178,6 +178,57 @@ def patched_layers():
     return _saved(torch.save, stored)
 
 
+@torch.no_grad()
+def wrapped_layers():
+    """The same for ultralytics and rfdetr."""
+    from rfdetr.models.ops.modules import MSDeformAttn as Rfdetr
+    from ultralytics.nn.modules import MSDeformAttn as Ultralytics
+
+    inputs = torch.randn(1, 3, 8), torch.rand(1, 3, 1, 4), torch.randn(1, cases.PIXELS, 8)
+    stored = {}
+    for form, layer, shapes in (
+        ("ultralytics", Ultralytics(8, 2, 2, 2), [cases.LEVELS]),
+        ("rfdetr", Rfdetr(8, 2, 2, 2), [torch.tensor(cases.LEVELS), torch.tensor([0, 63])]),
+    ):
+        for parameter in layer.parameters():
+            parameter.normal_(std=0.5)
+        expected = layer(*inputs, *shapes)
+        assert compat.patch(layer)
+        stored[form] = _pickled_call(layer, "__call__", (*inputs, *shapes), {}, expected)
+    return _saved(torch.save, stored)
+
+
+def kernels():
+    """The test knows what each computes."""
+    macros = {"N": 3}
+    cube, slope = (lab.Kernel(cases.CUBE, name, macros=macros) for name in ("cube", "slope"))
+    rules = {"y": cases.shape_of, "n": cases.size_of, "threads": 32}
+    stored = {
+        "kernel": cube,
+        "no backward": cube.function(**rules, blocks=2, shared_bytes=16),
+        "kernel as backward": cube.function(**rules, backward=slope),
+        "function as backward": cube.function(
+            **rules, backward=slope.function(grad_x=cases.shape_of, n=cases.size_of)
+        ),
+        "Python as backward": cube.function(**rules, backward=cases.slope),
+    }
+    return _saved(torch.save, {name: pickle.dumps(x) for name, x in stored.items()})
+
+
+def held():
+    """What else of ours a model may hold in an attribute."""
+    layer = cases.dcnv2.DCNv2(4, 6, (3, 2), (2, 1), 1, 1, 1)
+    image, offset, *_, mask = cases.convolution(2)
+    with rtkernels.backend("reference"), torch.no_grad():
+        stored = {"DCNv2": _pickled_call(layer, "__call__", (image, offset, mask))}
+    functions = {name: getattr(rtkernels, name) for name in rtkernels.__all__ if name.islower()}
+    stored["functions"] = pickle.dumps(functions)
+    stored["dcn_v2_conv"] = pickle.dumps(cases.dcnv2.dcn_v2_conv)
+    text = lab.source("copy.cu")
+    stored["source"] = pickle.dumps(text.edit(text, "// edited"))
+    return _saved(torch.save, stored)
+
+
 PARTS = {
     "json": interface,
     "pt": modules,
@@ -189,6 +240,9 @@ PARTS = {
     "tuning.json": tuning,
     "lab.pt": lab_objects,
     "patched.pt": patched_layers,
+    "wrapped.pt": wrapped_layers,
+    "kernels.pt": kernels,
+    "held.pt": held,
 }
 
 if __name__ == "__main__":

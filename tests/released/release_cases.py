@@ -239,6 +239,28 @@ def shape_of(x):
     return x.shape
 
 
+def size_of(x):
+    """As `shape_of`."""
+    return x.size
+
+
+def slope(x, grad_y):
+    """A user's backward function for CUBE. Stored functions name it."""
+    return 9 * x * x * grad_y
+
+
+CUBE = """
+__global__ void cube(const scalar_t* x, scalar_t* y, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) y[i] = N * x[i] * x[i] * x[i];
+}
+__global__ void slope(const scalar_t* x, const scalar_t* grad_y, scalar_t* grad_x, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) grad_x[i] = 3 * N * x[i] * x[i] * grad_y[i];
+}
+"""
+
+
 def centres_apart(bboxes1, bboxes2, iof, clockwise, out):
     """A user's CPU function. The stored variants name it, so it keeps its name and this file."""
     out[...] = bboxes1[:, :1] - bboxes2[:, 0]
