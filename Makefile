@@ -36,5 +36,6 @@ $(BIN)/python:
 # so the dev extra lists what they use. mmrotate refuses the newest mmdet, which gets a folder of its own.
 .venv/.installed-models: Makefile .venv/.installed-dev
 	$(BIN)/pip install -q --no-deps mmcv-lite==2.0.1 mmdet==3.1.0 mmrotate==1.0.0rc1 rf-groundingdino==0.3.0
+	$(BIN)/pip install -q --no-deps rfdetr==1.13.0 ultralytics==8.4.190
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/newest-mmdet mmcv-lite==2.1.0 mmdet==3.3.0
 	touch $@

@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rtkernels import _old_names  # noqa: F401  (from here on, old pickles find their classes)
+
 if TYPE_CHECKING:
     from rtkernels._api import *  # noqa: F403
     from rtkernels.torch.modules import *  # type: ignore[no-redef]  # noqa: F403

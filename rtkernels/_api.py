@@ -59,8 +59,12 @@ def _functions_with(binding: Any, module: str) -> dict[str, Callable[..., Any]]:
         call.__module__ = module
         return call
 
-    ours = [x for x in globals().values() if inspect.isfunction(x) and x.__module__ == __name__]
-    return {x.__name__: bound(x) for x in ours if x is not backend and not x.__name__.startswith("_")}
+    return {x.__name__: bound(x) for x in _public_functions() if x is not backend}
+
+
+def _public_functions() -> list[Callable[..., Any]]:
+    ours = [x for x in globals().values() if inspect.isfunction(x) and x.__globals__ is globals()]
+    return [x for x in ours if not x.__name__.startswith("_")]
 
 
 def backend(name: str) -> AbstractContextManager[None]:
@@ -333,3 +337,7 @@ def _min_area_polygons(pointsets: Tensor) -> Tensor:
 
 def _points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
     return _binding(points).call(POINTS_INSIDE, points, polygons)
+
+
+for _function in _public_functions():
+    _function.__module__ = "rtkernels"  # the name that pickles store

@@ -45,7 +45,7 @@ _GROUNDINGDINO_CALLER = "groundingdino.models.GroundingDINO.ms_deform_attn"
 _MODELING_FILES = re.compile(
     r"transformers\.models\.\w+\.modeling_\w+"
     r"|ultralytics\.nn\.modules\.transformer"
-    r"|rfdetr\.models\.ops\.modules\.ms_deform_attn"
+    r"|rfdetr\.(detr|models\.ops\.modules\.ms_deform_attn)"
 )
 # mmrotate 1.0.0rc1 imports `collections.Sequence` here, which Python 3.10 removed.
 _NEEDS_COLLECTIONS_SEQUENCE = "mmrotate.models.detectors.refine_single_stage"
@@ -109,7 +109,7 @@ class _Finder:
         if name.endswith(_GROUNDINGDINO_CALLER):
             return _lazy("_research", "adjust_groundingdino")
         if self.transformers and _MODELING_FILES.fullmatch(name):
-            return _lazy("_transformers", "patch_modeling_file")
+            return _lazy("_patching.files", "patch_file")
         if name.startswith(("mmcv.ops.", "mmrotate.models.losses.")):
             return _adjust_mmcv
         return _MENDED.get(name)

@@ -17,7 +17,7 @@ from rtkernels.compat import _mmcv_ops
 from rtkernels.compat._boundary import extension_function, logged, recordable
 from rtkernels.compat._import_hooks import is_stand_in
 from rtkernels.compat._mmcv_missing import missing_function, warn_when_built
-from rtkernels.compat._transformers import attend
+from rtkernels.compat._patching.sampling import attend
 
 
 def _load(name: str) -> Callable[..., Any]:

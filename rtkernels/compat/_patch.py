@@ -13,12 +13,18 @@ class Patch:
 
     def __init__(self, undo_by_name: Mapping[str, Callable[[], None]]) -> None:
         self._undo_by_name = dict(undo_by_name)
+        self._skipped: tuple[str, ...] = ()
         self._last_steps: list[Callable[[], None]] = []
 
     @property
     def replaced(self) -> tuple[str, ...]:
         """The layers that now sample on rtkernels, named by their path from the model."""
         return tuple(self._undo_by_name)
+
+    @property
+    def skipped(self) -> tuple[str, ...]:
+        """The deformable attention layers that rtkernels could not serve, and which keep their own code."""
+        return self._skipped
 
     def undo(self) -> None:
         """Give the layers their own code back. Copies that you made of the patched model stay patched."""
@@ -48,35 +54,43 @@ def patch(model: Any) -> Patch:
 
     `model` is a module from transformers, ultralytics or rfdetr, or one of the last two's wrappers, such as
     `RTDETR` or `RFDETRNano`. Other models, of the same class too, are untouched, and so is the state dict.
-    Warns if there is nothing to replace.
+    Warns if there is nothing to replace, or if there is deformable attention that rtkernels cannot serve.
     """
     import torch
 
-    from rtkernels.compat import _transformers
-    from rtkernels.compat._wrappers import is_wrapper, named_layers
+    from rtkernels.compat._patching import layers, wrappers
 
     kind = type(model).__name__
-    if not isinstance(model, torch.nn.Module) and not is_wrapper(model):
+    if not isinstance(model, torch.nn.Module) and not wrappers.is_from_wrapping_package(model):
         raise TypeError(
             "model must be a torch.nn.Module (for a pipeline, its .model) or from ultralytics or rfdetr, "
             f"got {kind}"
         )
-    layers = dict(named_layers(model))
-    earlier = weakref.WeakSet(filter(_transformers.is_patched, layers.values()))
-    handle = Patch(
-        {name: undo for name, layer in layers.items() if (undo := _transformers.patch_layer(layer))}
-    )
+    parts = [part for _, part in wrappers.named_parts(model)]
+    named = wrappers.named_layers(model)
+    earlier = weakref.WeakSet(filter(layers.is_patched, parts))
+    handle = Patch({name: undo for name, layer in named.items() if (undo := layers.patch_layer(layer))})
+    handle._skipped = tuple(name for name, layer in named.items() if layers.is_unserved(layer))
 
-    def undo_copies() -> None:
-        """A wrapper may since have copied its network, to predict with that."""
-        for _, layer in named_layers(model):
-            if layer not in earlier and is_wrapper(layer):
-                _transformers.unpatch_copy(layer)
+    def undo_wrappers() -> None:
+        """A wrapper may since have copied its network to predict with, or have trained a new one."""
+        for _, part in wrappers.named_parts(model):
+            if wrappers.is_from_wrapping_package(part) and layers.is_patched(part) and part not in earlier:
+                layers.restore_class(part)
 
     if handle:
-        handle._last_steps.append(undo_copies)
-    traced = next((name for name, layer in layers.items() if isinstance(layer, torch.jit.ScriptModule)), None)
-    if traced and traced.endswith("inference_model") and not earlier:
+        for part in parts:
+            layers.patch_wrapper(part)
+        handle._last_steps.append(undo_wrappers)
+    traced = next((name for name, layer in named.items() if isinstance(layer, torch.jit.ScriptModule)), "")
+    if handle.skipped:
+        warnings.warn(
+            f"rtkernels cannot serve these layers of {kind}, which keep their own code: "
+            f"{', '.join(name or kind for name in handle.skipped)}. "
+            "This version of their package samples in a way that rtkernels does not know",
+            stacklevel=2,
+        )
+    elif traced.endswith("inference_model") and not earlier:
         warnings.warn(
             f"rtkernels cannot change {kind}'s {traced}, which is traced: patch first", stacklevel=2
         )

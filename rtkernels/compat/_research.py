@@ -10,7 +10,7 @@ from torch import Tensor
 from rtkernels import ext
 from rtkernels.compat._boundary import extension_function, logged, recordable
 from rtkernels.compat._import_hooks import is_stand_in
-from rtkernels.compat._transformers import attend
+from rtkernels.compat._patching.sampling import attend
 
 
 @recordable

@@ -6,12 +6,14 @@ Everything here works without a GPU: CUDA source then runs in the emulator, and 
 from rtkernels.lab._bench import bench, tune
 from rtkernels.lab._check import check
 from rtkernels.lab._filter_picture import show_filter
+from rtkernels.lab._function import Function as Function
 from rtkernels.lab._inputs import capture
 from rtkernels.lab._kernel import Kernel
 from rtkernels.lab._magic import load_ipython_extension as load_ipython_extension
 from rtkernels.lab._magic import register_if_in_ipython as _register_if_in_ipython
 from rtkernels.lab._pictures import photo, show_boxes, show_points
 from rtkernels.lab._sampler import Sampler
+from rtkernels.lab._sources import Source as Source
 from rtkernels.lab._sources import source
 from rtkernels.lab._variant import Variant
 from rtkernels.runtime.emulator import KernelFault

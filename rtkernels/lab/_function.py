@@ -83,6 +83,8 @@ def _given(name: str) -> Rule:
 class Function:
     """See `Kernel.function`. `launch` holds the rules for blocks, threads and shared bytes."""
 
+    __module__ = "rtkernels.lab"  # the name that pickles store
+
     def __init__(
         self, kernel: Launcher, rules: Mapping[str, Any], launch: Sequence[Any], backward: Any
     ) -> None:

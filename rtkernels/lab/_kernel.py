@@ -26,6 +26,8 @@ class Kernel(Launcher):
         macros: definitions to put before the source.
     """
 
+    __module__ = "rtkernels.lab"  # the name that pickles store
+
     def __call__(
         self,
         *arguments: Any,

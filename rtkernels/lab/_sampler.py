@@ -125,6 +125,7 @@ class Sampler(Scope):
         normalize: divide a sample's weights by their sum, in which pixels outside the map count too.
     """
 
+    __module__ = "rtkernels.lab"  # the name that pickles store
     _kind = "Sampler"
 
     def __init__(

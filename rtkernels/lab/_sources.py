@@ -21,6 +21,8 @@ _PLACE = re.compile(r"(?P<file>[\w.]+\.cuh?)[:(](?P<line>\d+)|line (?P<at>\d+) o
 class Source(str):
     """The text of one of the built-in kernels' files."""
 
+    __module__ = "rtkernels.lab"  # the name that pickles store
+
     file: str
 
     def edit(self, old: str, new: str) -> Source:

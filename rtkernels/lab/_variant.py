@@ -110,6 +110,7 @@ class Variant(Scope):
         name: what tables call it.
     """
 
+    __module__ = "rtkernels.lab"  # the name that pickles store
     _kind = "Variant"
 
     def __init__(

@@ -1,7 +1,4 @@
-"""The torch modules, with the arguments, initial values and state dicts of mmcv's, or of torchvision's.
-
-Pickled models name this file, so it must stay importable under this path.
-"""
+"""The torch modules, with the arguments, initial values and state dicts of mmcv's, or of torchvision's."""
 
 from __future__ import annotations
 
@@ -23,6 +20,8 @@ class MultiScaleDeformableAttention(nn.Module):
 
     `im2col_step`, `norm_cfg` and `init_cfg` are kept for mmcv's configs, and have no effect.
     """
+
+    __module__ = "rtkernels"  # the name that pickles store
 
     def __init__(
         self,
@@ -115,6 +114,8 @@ class MultiScaleDeformableAttention(nn.Module):
 class RoIAlignRotated(nn.Module):
     """`roi_align_rotated` with its settings fixed. `out_size` and `sample_num` are mmcv's earlier names."""
 
+    __module__ = "rtkernels"  # the name that pickles store
+
     def __init__(
         self,
         output_size: int | Sequence[int] | None = None,
@@ -148,6 +149,8 @@ class RoIAlignRotated(nn.Module):
 class MultiLevelRoIAlignRotated(nn.Module):
     """`multi_level_roi_align_rotated` with its settings fixed."""
 
+    __module__ = "rtkernels"  # the name that pickles store
+
     def __init__(
         self,
         output_size: int | Sequence[int],
@@ -178,6 +181,8 @@ class MultiLevelRoIAlignRotated(nn.Module):
 
 class DeformConv2d(nn.Module):
     """`deform_conv2d` with its weight and bias, as torchvision's module."""
+
+    __module__ = "rtkernels"  # the name that pickles store
 
     def __init__(
         self,

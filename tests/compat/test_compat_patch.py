@@ -58,10 +58,6 @@ def test_outputs_gradients_and_state_are_unchanged(family):
 
     torch.testing.assert_close(actual_outputs, expected_outputs, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
-    if "discrete" in family:
-        # The offsets get no gradient in transformers, and a zero one here.
-        for name in actual_gradients.keys() - expected_gradients.keys():
-            assert not actual_gradients.pop(name).any()
     assert_same_gradients(actual_gradients, expected_gradients)
     sampled = [gradient for name, gradient in actual_gradients.items() if "attention_weights.weight" in name]
     assert len(sampled) == layers and all(gradient.any() for gradient in sampled)

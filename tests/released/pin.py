@@ -217,14 +217,14 @@ def kernels():
 
 def held():
     """What else of ours a model may hold in an attribute."""
-    layer = cases.dcnv2.DCNv2(4, 6, (3, 2), (2, 1), 1, 1, 1)
+    layer = compat.DCNv2(4, 6, (3, 2), (2, 1), 1, 1, 1)
     image, offset, *_, mask = cases.convolution(2)
     with rtkernels.backend("reference"), torch.no_grad():
         stored = {"DCNv2": _pickled_call(layer, "__call__", (image, offset, mask))}
     functions = {name: getattr(rtkernels, name) for name in rtkernels.__all__ if name.islower()}
     stored["functions"] = pickle.dumps(functions)
-    stored["dcn_v2_conv"] = pickle.dumps(cases.dcnv2.dcn_v2_conv)
-    text = lab.source("copy.cu")
+    stored["dcn_v2_conv"] = pickle.dumps(compat.dcn_v2_conv)
+    text = lab.source("attention_forward.cu")
     stored["source"] = pickle.dumps(text.edit(text, "// edited"))
     return _saved(torch.save, stored)
 

@@ -14,9 +14,8 @@ import torch
 
 import rtkernels
 import rtkernels.torch
-from rtkernels import _api, lab
+from rtkernels import _api, compat, lab
 from rtkernels.cli import main
-from rtkernels.compat._deformable import dcnv2
 
 FOLDER = Path(__file__).parent
 LEVELS = [(7, 9), (4, 3)]
@@ -221,7 +220,7 @@ def modules():
             rtkernels.DeformConv2d(4, 6, (3, 2), (2, 1), 1, groups=2),
             dict(zip(["input", "offset"], convolution(2), strict=False)),
         ),
-        (dcnv2.DCN(4, 6, 3, 1, 1), {"input": torch.randn(2, 4, 5, 6)}),
+        (compat.DCN(4, 6, 3, 1, 1), {"input": torch.randn(2, 4, 5, 6)}),
     ]
 
 

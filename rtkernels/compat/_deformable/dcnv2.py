@@ -1,7 +1,4 @@
-"""CharlesShang's DCNv2: its extension `_ext`, and its module for projects that lack a copy that loads.
-
-Pickled models name this file, so it must stay importable under this path.
-"""
+"""CharlesShang's DCNv2: its extension `_ext`, and its module for projects that lack a copy that loads."""
 
 from __future__ import annotations
 
@@ -67,7 +64,12 @@ def dcn_v2_conv(
     )
 
 
+dcn_v2_conv.__module__ = "rtkernels.compat"  # the name that pickles store
+
+
 class DCNv2(DeformConv2d):
+    __module__ = "rtkernels.compat"  # the name that pickles store
+
     def __init__(
         self,
         in_channels: int,
@@ -92,6 +94,8 @@ class DCNv2(DeformConv2d):
 
 class DCN(DCNv2):
     """It predicts its own offsets and mask, and starts as a convolution of half its weights."""
+
+    __module__ = "rtkernels.compat"  # the name that pickles store
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
