@@ -1,13 +1,9 @@
 """Deformable attention as `mmcv._ext` has it."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from rtkernels.ext._exchange import Exchange
-from rtkernels.ext._routing import routed
+from rtkernels.ext._routing import exchange, routed
 from rtkernels.ops import attention
-from rtkernels.ops.declaration import Operator
-from rtkernels.runtime.arrays import Array
 
 _INPUTS = (
     "value",
@@ -19,14 +15,12 @@ _INPUTS = (
 _GRADIENTS = "grad_value", "grad_sampling_loc", "grad_attn_weight"
 
 
-def _exchange(*inputs: Any, **others: Any) -> Exchange:
-    return Exchange(**dict(zip(_INPUTS, inputs, strict=True)), **others)
-
-
-def _run(arrays: Exchange, operator: Operator, *first: Any, out: Sequence[Array] = ()) -> Sequence[Array]:
-    value, shapes, starts, locations, weights = (arrays[name] for name in _INPUTS)
-    inputs = value, shapes, (), locations, weights, (), "bilinear"
-    return operator.run(arrays.host, *first, *inputs, out=out, starts=starts)
+def _prepare(*inputs: Any, **others: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The call's exchange, and the operator's arguments and options."""
+    arrays = exchange(**dict(zip(_INPUTS, inputs, strict=True)), **others)
+    shapes, options = arrays.levels("value_spatial_shapes", "value_level_start_index")
+    samples = arrays["sampling_locations"], arrays["attention_weights"]
+    return arrays, (arrays["value"], shapes, (), *samples, (), "bilinear"), options
 
 
 @routed
@@ -44,8 +38,8 @@ def ms_deform_attn_forward(
     on the CPU and by NaN results on a GPU. `im2col_step` has no effect.
     """
     levels = value_spatial_shapes, value_level_start_index
-    with _exchange(value, *levels, sampling_locations, attention_weights) as arrays:
-        return arrays.give(_run(arrays, attention.PLAIN)[0])
+    arrays, inputs, options = _prepare(value, *levels, sampling_locations, attention_weights)
+    return arrays.compute(attention.PLAIN, *inputs, **options)
 
 
 @routed
@@ -62,9 +56,8 @@ def ms_deform_attn_backward(
     im2col_step: int = 64,
 ) -> None:
     """Overwrites the last three arrays with the gradients of `ms_deform_attn_forward`."""
-    inputs = value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
+    given = value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
     gradients = dict(zip(_GRADIENTS, (grad_value, grad_sampling_loc, grad_attn_weight), strict=True))
-    with _exchange(*inputs, grad_output=grad_output, **gradients) as arrays:
-        shapes = [arrays[name].shape for name in ("value", "sampling_locations", "attention_weights")]
-        out = [*map(arrays.destination, gradients, shapes)]
-        _run(arrays, attention.PLAIN_BACKWARD, arrays["grad_output"], (True, True, True), out=out)
+    arrays, inputs, options = _prepare(*given, grad_output=grad_output, **gradients)
+    backward = attention.PLAIN_BACKWARD, arrays["grad_output"], (True, True, True), *inputs
+    arrays.write_gradients(_GRADIENTS, *backward, of=(attention.PLAIN, *inputs), **options)

@@ -1,11 +1,9 @@
 """Rotated IoU and NMS as `mmcv._ext` has them. Angles are clockwise."""
 
-from math import prod
 from typing import Any
 
-from rtkernels.ext._exchange import Exchange
-from rtkernels.ext._routing import routed
-from rtkernels.ops import boxes, checks
+from rtkernels.ext._routing import exchange, routed
+from rtkernels.ops import boxes
 from rtkernels.ops.boxes import rules
 
 
@@ -16,13 +14,8 @@ def box_iou_rotated(boxes1: Any, boxes2: Any, ious: Any, mode_flag: int, aligned
     `ious` is flat, [N * M], or else [N, M]; if `aligned`, [N].
     """
     mode = rules.mode_of_flag(mode_flag)
-    with Exchange(boxes1=boxes1, boxes2=boxes2, ious=ious) as arrays:
-        first, second, target = arrays["boxes1"], arrays["boxes2"], arrays.destination("ious")
-        shape = rules.check_iou(first, second, mode, aligned).shape
-        if target.shape != shape:
-            checks.expect_shape("ious", target, "one place for each pair", (prod(shape),))
-            target = target.view(shape, (shape[1] * target.strides[0], target.strides[0]))
-        boxes.IOU.run(arrays.host, first, second, mode, bool(aligned), True, out=[target])
+    arrays = exchange(boxes1=boxes1, boxes2=boxes2, ious=ious)
+    arrays.write(["ious"], boxes.IOU, arrays["boxes1"], arrays["boxes2"], mode, bool(aligned), True)
 
 
 @routed
@@ -35,8 +28,8 @@ def nms_rotated(
     sixth column that mmcv appends. `order` and `dets_sorted` are not read: the caller's sort may be unstable.
     """
     threshold = rules.make_threshold(iou_threshold)
-    with Exchange(dets=dets, scores=scores, **({"labels": labels} if multi_label else {})) as arrays:
-        given, classes = arrays["dets"], arrays["labels"] if multi_label else None
-        if multi_label and given.shape[1:] == (6,):
-            given = given.view((given.shape[0], 5), given.strides)
-        return arrays.give(*boxes.NMS.run(arrays.host, given, arrays["scores"], threshold, classes, True))
+    arrays = exchange(dets=dets, scores=scores, **({"labels": labels} if multi_label else {}))
+    given, classes = arrays["dets"], arrays["labels"] if multi_label else None
+    if multi_label and given.shape[1:] == (6,):
+        given = arrays.first_columns("dets", 5)
+    return arrays.compute(boxes.NMS, given, arrays["scores"], threshold, classes, True)

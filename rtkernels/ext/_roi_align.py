@@ -4,8 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rtkernels.ext._exchange import Exchange
-from rtkernels.ext._routing import routed
+from rtkernels.ext._routing import exchange, routed
 from rtkernels.ops import checks, roi_align
 from rtkernels.ops.roi_align import rules
 
@@ -41,10 +40,8 @@ def roi_align_rotated_forward(
     pooling = rules.make_pooling(
         (pooled_height, pooled_width), [spatial_scale], sampling_ratio, aligned, clockwise
     )
-    with Exchange(input=input, rois=rois, output=output) as arrays:
-        arguments = [arrays["input"]], arrays["rois"], *pooling, False
-        out = arrays.destination("output", roi_align.POOL.infer(*arguments).shape)
-        roi_align.POOL.run(arrays.host, *arguments, out=[out])
+    arrays = exchange(input=input, rois=rois, output=output)
+    arrays.write(["output"], roi_align.POOL, [arrays["input"]], arrays["rois"], *pooling, False)
 
 
 @_taking_sample_num
@@ -64,13 +61,13 @@ def roi_align_rotated_backward(
     pooling = rules.make_pooling(
         (pooled_height, pooled_width), [spatial_scale], sampling_ratio, aligned, clockwise
     )
-    with Exchange(grad_output=grad_output, rois=rois, grad_input=grad_input) as arrays:
-        host, target = arrays.host, arrays.destination("grad_input")
-        if len(target.shape) != 4:
-            raise checks.wrong_shape("grad_input", target, "[B, C, H, W]")
-        gradient = arrays["grad_output"]
-        checks.expect_floats("grad_output", gradient, host.device)
-        if target.itemsize > gradient.itemsize:  # the result comes in the incoming gradient's dtype
-            gradient = host.dense(gradient, target.dtype)
-        layout = target.shape, rules.is_channels_last(target)
-        roi_align.FEATURE_BACKWARD.run(host, gradient, arrays["rois"], *layout, *pooling, out=[target])
+    arrays = exchange(grad_output=grad_output, rois=rois, grad_input=grad_input)
+    target = arrays.describe("grad_input")
+    if len(target.shape) != 4:
+        raise checks.wrong_shape("grad_input", target, "[B, C, H, W]")
+    incoming = arrays.as_wide_as("grad_output", "grad_input")  # whose dtype the result takes
+    layout = tuple(target.shape), rules.is_channels_last(target)
+    # Pooling is linear, so any features of the right shape have this gradient.
+    forward = roi_align.POOL, [arrays["grad_input"]], arrays["rois"], *pooling, False
+    backward = roi_align.FEATURE_BACKWARD, incoming, arrays["rois"], *layout, *pooling
+    arrays.write_gradients(["grad_input"], *backward, of=forward)

@@ -1,143 +1,87 @@
-"""The extension's functions on torch's binding: what a tracer can see, and what reaches the reference."""
+"""`Exchange`'s methods on torch's binding: what a tracer can see, and what reaches the reference."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rtkernels.arrays.recording import overwrite
-from rtkernels.ops import attention, boxes, checks, roi_align
-from rtkernels.ops.boxes.rules import make_threshold, mode_of_flag
-from rtkernels.ops.roi_align.rules import is_channels_last, make_pooling
+from rtkernels.arrays.recording import is_recording, overwrite
+from rtkernels.ops import checks
+from rtkernels.ops.declaration import Operator
 from rtkernels.runtime.route import current
 from rtkernels.torch.binding import call
 from rtkernels.torch.bridge import describe, has_kernels
+from rtkernels.torch.pullback import pull_back
 
 
 def takes_reference(tensor: Tensor) -> bool:
     return not has_kernels(tensor) or current.route.startswith("reference")
 
 
-def without_autograd(name: str, *args: Any, **kwargs: Any) -> Any:
-    with torch.no_grad():
-        return globals()[name](*args, **kwargs)
+def packed_levels(shapes: Tensor, starts: Tensor) -> Tensor:
+    """[L, 2], if the levels follow one another. If not, the CPU refuses them, and a GPU gives NaN."""
+    shapes = shapes.reshape(-1, 2).long()
+    pixels = shapes[:, 0] * shapes[:, 1]
+    packed = starts.reshape(-1).to(shapes.device) == pixels.cumsum(0) - pixels
+    if packed.is_cpu and not is_recording() and not packed.all():
+        raise ValueError(f"the levels start at {starts.tolist()}; expected each to follow the one before")
+    return torch.where(packed[:, None], shapes, -1)
 
 
-def _write(name: str, destination: Tensor, result: Tensor) -> None:
-    checks.expect_shape(name, describe(destination), "the result's", result.shape)
-    overwrite(destination, result)
+class Tensors:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors if is_recording() else {name: x.detach() for name, x in tensors.items()}
 
+    def __getitem__(self, name: str) -> Any:
+        return self._tensors[name]
 
-def _refuse_torchscript(name: str) -> None:
-    """Its tracer cannot take the backward operators' lists."""
-    if torch.jit.is_tracing():
-        raise RuntimeError(f"rtkernels' {name} cannot be traced by TorchScript; torch.export records it")
+    def describe(self, name: str) -> checks.Description:
+        return describe(self[name])
 
+    def first_columns(self, name: str, count: int) -> Tensor:
+        return self[name][:, :count]
 
-def _reference_gradients(
-    forward: Callable[..., Tensor], inputs: Sequence[Tensor], grad_output: Tensor
-) -> Sequence[Tensor]:
-    """The backward operators have no reference of their own."""
-    with torch.enable_grad():
-        leaves = [x.detach().requires_grad_() for x in inputs]
-        output = forward(*leaves)
-        return torch.autograd.grad(output, leaves, grad_output.to(output.dtype))
+    def as_wide_as(self, name: str, other: str) -> Tensor:
+        return self[name].to(torch.promote_types(self[name].dtype, self[other].dtype))
 
+    def levels(self, shapes: str, starts: str) -> tuple[Tensor, dict[str, Any]]:
+        return packed_levels(self[shapes], self[starts]), {}
 
-def _checked_levels(shapes: Tensor, starts: Tensor) -> Tensor:
-    """The operator takes no starts. A level with a wrong one is emptied, so that the sizes no longer fit."""
-    areas = shapes[:, 0] * shapes[:, 1]
-    return shapes * (areas.cumsum(0) - areas == starts.to(shapes.device))[:, None].to(shapes.dtype)
+    def compute(self, operator: Operator, *arguments: Any) -> Tensor:
+        return call(operator, *arguments)
 
+    def write(self, names: Sequence[str], operator: Operator, *arguments: Any) -> None:
+        self._write(names, operator.listed(call(operator, *arguments)))
 
-def ms_deform_attn_forward(
-    value: Tensor,
-    value_spatial_shapes: Tensor,
-    value_level_start_index: Tensor,
-    sampling_locations: Tensor,
-    attention_weights: Tensor,
-    im2col_step: int = 64,
-) -> Tensor:
-    shapes = _checked_levels(value_spatial_shapes, value_level_start_index)
-    return call(attention.PLAIN, value, shapes, (), sampling_locations, attention_weights, (), "bilinear")
+    def write_gradients(
+        self, names: Sequence[str], operator: Operator, *arguments: Any, of: Sequence[Any]
+    ) -> None:
+        if torch.jit.is_tracing():  # Its tracer cannot take the backward operators' lists.
+            raise RuntimeError(
+                f"rtkernels' {operator.name} cannot be traced by TorchScript; torch.export records it"
+            )
+        grad_output = arguments[0]
+        if not takes_reference(grad_output):
+            return self.write(names, operator, *arguments)
+        # The backward operators have no reference of their own.
+        forward, *inputs = of
+        settings, tensors = forward.split(inputs)
+        wanted = forward.with_gradient(settings)
+        places = [at for at, name in enumerate(forward.array_names(settings)) if name in wanted]
 
+        def results(*moving: Tensor) -> list[Tensor]:
+            given = dict(enumerate(tensors)) | dict(zip(places, moving, strict=True))
+            return [call(forward, *forward.join(settings, [*given.values()]))]
 
-def ms_deform_attn_backward(
-    value: Tensor,
-    value_spatial_shapes: Tensor,
-    value_level_start_index: Tensor,
-    sampling_locations: Tensor,
-    attention_weights: Tensor,
-    grad_output: Tensor,
-    grad_value: Tensor,
-    grad_sampling_loc: Tensor,
-    grad_attn_weight: Tensor,
-    im2col_step: int = 64,
-) -> None:
-    _refuse_torchscript("ms_deform_attn_backward")
-    levels, samples = (value_spatial_shapes, value_level_start_index), (sampling_locations, attention_weights)
-    if takes_reference(value):
-        found = _reference_gradients(
-            lambda x, *rest: ms_deform_attn_forward(x, *levels, *rest), (value, *samples), grad_output
-        )
-    else:
-        inputs = value, _checked_levels(*levels), (), *samples, (), "bilinear"
-        found = call(attention.PLAIN_BACKWARD, grad_output, (True, True, True), *inputs)
-    _write("grad_value", grad_value, found[0])
-    _write("grad_sampling_loc", grad_sampling_loc, found[1])
-    _write("grad_attn_weight", grad_attn_weight, found[2])
+        with torch.no_grad():
+            self._write(names, pull_back(results, [tensors[at] for at in places], [grad_output]))
 
-
-def _pooling(
-    pooled_height: int,
-    pooled_width: int,
-    spatial_scale: float,
-    sampling_ratio: int,
-    aligned: bool,
-    clockwise: bool,
-) -> tuple[Any, ...]:
-    return make_pooling((pooled_height, pooled_width), [spatial_scale], sampling_ratio, aligned, clockwise)
-
-
-def roi_align_rotated_forward(input: Tensor, rois: Tensor, output: Tensor, *args: Any, **kwargs: Any) -> None:
-    _write("output", output, call(roi_align.POOL, [input], rois, *_pooling(*args, **kwargs), False))
-
-
-def roi_align_rotated_backward(
-    grad_output: Tensor, rois: Tensor, grad_input: Tensor, *args: Any, **kwargs: Any
-) -> None:
-    _refuse_torchscript("roi_align_rotated_backward")
-    pooling = _pooling(*args, **kwargs)
-    if takes_reference(grad_output):
-        found = _reference_gradients(
-            lambda x: call(roi_align.POOL, [x], rois, *pooling, False),
-            [torch.zeros_like(grad_input)],
-            grad_output,
-        )
-    else:
-        layout = tuple(grad_input.shape), is_channels_last(describe(grad_input))
-        grad_output = grad_output.to(torch.promote_types(grad_output.dtype, grad_input.dtype))
-        found = call(roi_align.FEATURE_BACKWARD, grad_output, rois, *layout, *pooling)
-    _write("grad_input", grad_input, found[0])
-
-
-def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
-    found = call(boxes.IOU, boxes1, boxes2, mode_of_flag(mode_flag), bool(aligned), True)
-    _write("ious", ious, found.flatten() if ious.dim() == 1 else found)
-
-
-def nms_rotated(
-    dets: Tensor,
-    scores: Tensor,
-    order: Any,
-    dets_sorted: Any,
-    labels: Any,
-    iou_threshold: float,
-    multi_label: bool,
-) -> Tensor:
-    if multi_label and dets.dim() == 2 and dets.shape[1] == 6:
-        dets = dets[:, :5]
-    return call(boxes.NMS, dets, scores, make_threshold(iou_threshold), labels if multi_label else None, True)
+    def _write(self, names: Sequence[str], results: Sequence[Tensor]) -> None:
+        for name, result in zip(names, results, strict=True):
+            if self[name].dim() == 1 and result.dim() == 2:
+                result = result.flatten()
+            checks.expect_shape(name, self.describe(name), "the result's", result.shape)
+            overwrite(self[name], result)

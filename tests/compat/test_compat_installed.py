@@ -20,7 +20,7 @@ def check(*names, path=()):
 
 
 def test_openmmlab_research_code_and_transformers():
-    check("mmcv_compositions", "checkpoints", "deform_conv")
+    check("mmcv_compositions", "mmcv_nms", "memory", "checkpoints", "deform_conv")
     check("mmcv_ops", "mmdet", "mmrotate", "polygons", "research", "transformers")
 
 

@@ -151,6 +151,18 @@ def test_the_cuda_source_fills_strided_destinations(roi_truth, attention_truth):
         assert_filled(result, truth)
 
 
+def test_the_reference_fills_destinations_whatever_they_hold(roi_truth, attention_truth):
+    expected = [roi_truth[0], roi_truth[2][0], *attention_truth[2]]
+    output, *gradients = found = [torch.from_numpy(gapped(x.shape)) for x in expected]
+    features, rois, *inputs = map(torch.from_numpy, [*roi_inputs(), *attention_inputs()])
+    with rtkernels.backend("reference"):
+        ext.roi_align_rotated_forward(features.requires_grad_(), rois, output, **POOLING)
+        ext.roi_align_rotated_backward(torch.tensor(roi_truth[1]), rois, gradients[0], **POOLING)
+        ext.ms_deform_attn_backward(*inputs, torch.tensor(attention_truth[1]), *gradients[1:])
+    for result, truth in zip(found, expected, strict=True):
+        assert_close(result.numpy(), truth)
+
+
 def test_tensors_that_require_grad_and_mixed_frameworks(attention_truth):
     inputs = attention_inputs()
     tensors = [torch.tensor(array, requires_grad=array.dtype.kind == "f") for array in inputs]

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rtkernels.arrays.recording import is_recording
 from rtkernels.compat._boundary import extension_function
+from rtkernels.ext._tensors import packed_levels as packed_levels
+from rtkernels.ext._tensors import takes_reference
 from rtkernels.ops.declaration import Operator, Settings
 from rtkernels.runtime.route import current
 from rtkernels.torch import autograd, binding
-from rtkernels.torch.bridge import has_kernels
 
 
 def offer(module: ModuleType, *functions: Callable[..., Any], **renamed: Callable[..., Any]) -> None:
@@ -43,7 +43,7 @@ def gradients(
     """Of `operator(*prepare(*tensors))`. The kernels' forward pass is not repeated."""
     leaves = [x.detach().requires_grad_() for x in tensors]
     arguments = prepare(*leaves)
-    if current.route.startswith("reference") or not has_kernels(grad_output):
+    if takes_reference(grad_output):
         return torch.autograd.grad(binding.call(operator, *arguments), leaves, grad_output)
     settings, arrays = operator.split(arguments)
     end = _Unevaluated.apply((operator, current.route, settings), grad_output.detach(), *arrays)
@@ -52,13 +52,3 @@ def gradients(
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def packed_levels(shapes: Tensor, starts: Tensor) -> Tensor:
-    """[L, 2], if the levels follow one another. If not, the CPU refuses them, and a GPU gives NaN."""
-    shapes = shapes.reshape(-1, 2).long()
-    pixels = shapes[:, 0] * shapes[:, 1]
-    packed = starts.reshape(-1) == pixels.cumsum(0) - pixels
-    if packed.is_cpu and not is_recording() and not packed.all():
-        raise ValueError(f"the levels start at {starts.tolist()}; expected each to follow the one before")
-    return torch.where(packed[:, None], shapes, -1)

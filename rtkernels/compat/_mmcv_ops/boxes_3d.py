@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import rtkernels
-from rtkernels.compat._boundary import overwrite, recordable
-from rtkernels.compat._mmcv_ops._shared import widened
+from rtkernels.compat._boundary import recordable
+from rtkernels.compat._mmcv_ops._shared import widened, write_by_rows
 
 
 def _footprints(boxes: Tensor) -> Tensor:
@@ -18,20 +18,19 @@ def _footprints(boxes: Tensor) -> Tensor:
 
 @recordable
 def iou3d_boxes_overlap_bev_forward(boxes_a: Tensor, boxes_b: Tensor, ans_overlap: Tensor) -> None:
-    first = _footprints(boxes_a)
-    overwrite(
-        ans_overlap,
-        rtkernels.box_iou_rotated(first, _footprints(boxes_b), "iof") * first[:, 2:3] * first[:, 3:4],
-    )
+    second = _footprints(boxes_b)
+
+    def shared_areas(first: Tensor) -> Tensor:
+        return rtkernels.box_iou_rotated(first, second, "iof") * (first[:, 2:3] * first[:, 3:4])
+
+    write_by_rows(ans_overlap, shared_areas, _footprints(boxes_a))
 
 
 def _keep(footprints: Tensor, keep: Tensor, keep_num: Tensor, threshold: float) -> None:
     # The boxes come sorted, and among equal scores the first wins.
     _, kept = rtkernels.nms_rotated(footprints, torch.zeros_like(footprints[:, 0]), threshold)
-    if kept is not None:
-        ones = torch.ones_like(kept)
-        keep.scatter_(0, (ones.cumsum(0) - 1).to(keep.device), kept.to(keep.device))
-        keep_num.copy_(ones.sum())
+    keep[: len(kept)] = kept
+    keep_num.fill_(len(kept))
 
 
 def iou3d_nms3d_forward(boxes: Tensor, keep: Tensor, keep_num: Tensor, nms_overlap_thresh: float) -> None:

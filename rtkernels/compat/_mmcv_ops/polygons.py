@@ -1,4 +1,4 @@
-"""Quadrilaterals and point sets, and the two callers of theirs that insist on a GPU."""
+"""Point sets and polygons, and the two callers of theirs that insist on a GPU."""
 
 from __future__ import annotations
 
@@ -11,37 +11,17 @@ from torch.overrides import TorchFunctionMode
 
 from rtkernels import _api
 from rtkernels.compat._boundary import overwrite, recordable, replacing
-
-
-def _corners(rows: Tensor) -> Tensor:
-    """mmrotate's mAP leaves the scores attached, mmcv's NMS the labels, and no rows may come in any shape."""
-    if rows.dim() == 2 and rows.shape[1] >= 8:
-        return rows.detach()[:, :8]
-    return rows if rows.numel() else rows.reshape(0, 8)
-
-
-@recordable
-def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
-    mode = "iof" if mode_flag else "iou"
-    overwrite(ious, _api.box_iou_quadri(_corners(bboxes1), _corners(bboxes2), mode, aligned).flatten())
-
-
-@recordable
-def nms_quadri(
-    dets: Tensor, scores: Tensor, order: Tensor, dets_sorted: Tensor, iou_threshold: float, multi_label: bool
-) -> Tensor:
-    # mmcv suppresses across labels, and a model must give the detections that it gave there.
-    return _api.nms_quadri(_corners(dets), scores.detach(), iou_threshold)[1]
+from rtkernels.compat._mmcv_ops.overlaps import corners
 
 
 @recordable
 def convex_iou(pointsets: Tensor, polygons: Tensor, ious: Tensor) -> None:
-    overwrite(ious, _api._convex_iou(pointsets.detach(), _corners(polygons)))
+    overwrite(ious, _api._convex_iou(pointsets.detach(), corners(polygons)))
 
 
 @recordable
 def convex_giou(pointsets: Tensor, polygons: Tensor, output: Tensor) -> None:
-    overwrite(output, _api._convex_giou(pointsets.detach(), _corners(polygons)))
+    overwrite(output, _api._convex_giou(pointsets.detach(), corners(polygons)))
 
 
 @recordable
@@ -77,14 +57,7 @@ def _adjust_loss(module: ModuleType) -> None:
     loss.forward = staticmethod(staying)
 
 
-FUNCTIONS = (
-    box_iou_quadri,
-    nms_quadri,
-    convex_iou,
-    convex_giou,
-    min_area_polygons,
-    points_in_polygons_forward,
-)
+FUNCTIONS = (convex_iou, convex_giou, min_area_polygons, points_in_polygons_forward)
 ADJUSTMENTS = {
     "mmcv.ops.points_in_polygons": replacing(points_in_polygons=_points_in_polygons),
     "mmrotate.models.losses.convex_giou_loss": _adjust_loss,

@@ -1,12 +1,11 @@
-"""Soft-NMS and `nms_match`. mmcv brings their boxes to the CPU, where NumPy's small steps cost the least.
-
-Taking one box at a time would be slow in Python. But scores only fall, so a box that no better one can lower
-already has its final score, and many are settled in each round.
-"""
+"""Soft-NMS and `nms_match`. mmcv brings their boxes to the CPU, where Numba compiles the two loops here."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,50 +14,85 @@ from torch import Tensor
 from rtkernels.compat._mmcv_ops._shared import widened
 
 _NAIVE, _LINEAR = 0, 1
-_LEADERS = 128  # The best boxes, which a round compares with each other.
+_SCORE = 4  # The column after left, top, right and bottom.
 
 
-def _columns(boxes: Tensor, offset: int) -> np.ndarray:
-    """[5, N]: left, top, right, bottom and area."""
-    left, top, right, bottom = widened(boxes.detach()).numpy().T
-    return np.stack(
-        [left, top, right + offset, bottom + offset, (right - left + offset) * (bottom - top + offset)]
-    )
+def _iou(rows: Any, first: int, second: int, offset: Any) -> Any:
+    """In the rows' own precision. Two boxes with no area give NaN, which passes no threshold."""
+    zero = offset - offset
+    width = max(zero, min(rows[first, 2], rows[second, 2]) - max(rows[first, 0], rows[second, 0]) + offset)
+    height = max(zero, min(rows[first, 3], rows[second, 3]) - max(rows[first, 1], rows[second, 1]) + offset)
+    area1 = (rows[first, 2] - rows[first, 0] + offset) * (rows[first, 3] - rows[first, 1] + offset)
+    area2 = (rows[second, 2] - rows[second, 0] + offset) * (rows[second, 3] - rows[second, 1] + offset)
+    return width * height / (area1 + area2 - width * height)
 
 
-def _overlaps(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The pairs that overlap, by the first's index and then the second's, and their IoU."""
-    touch = first[0, :, None] < second[2]
-    touch &= first[2, :, None] > second[0]
-    touch &= first[1, :, None] < second[3]
-    touch &= first[3, :, None] > second[1]
-    rows, columns = np.divmod(np.flatnonzero(touch), second.shape[1])
-    a, b = first.take(rows, 1), second.take(columns, 1)
-    width, height = np.maximum(np.minimum(a[2:4], b[2:4]) - np.maximum(a[:2], b[:2]), 0)
-    shared = width * height
-    return rows, columns, shared / np.maximum(a[4] + b[4] - shared, np.finfo(shared.dtype).tiny)
+def _lower_scores(
+    rows: Any, indices: Any, method: int, threshold: Any, sigma: Any, least: Any, offset: Any
+) -> int:
+    """Brings the rows that stay to the front, with their indices, and returns their number.
+
+    A row that goes is replaced by the last one. That decides the order of equal scores, which is mmcv's.
+    """
+    count, settled = len(rows), 0
+    while settled < count:
+        best = settled
+        for other in range(settled + 1, count):
+            if rows[other, _SCORE] > rows[best, _SCORE]:
+                best = other
+        if rows[best, _SCORE] < least:
+            break
+        for column in range(_SCORE + 1):
+            rows[settled, column], rows[best, column] = rows[best, column], rows[settled, column]
+        indices[settled], indices[best] = indices[best], indices[settled]
+        other = settled + 1
+        while other < count:
+            iou = _iou(rows, settled, other, offset)
+            if method == _NAIVE:
+                if iou >= threshold:
+                    rows[other, _SCORE] *= 0
+            elif method == _LINEAR:
+                if iou >= threshold:
+                    rows[other, _SCORE] *= np.float32(1) - iou
+            elif iou > 0:
+                rows[other, _SCORE] *= np.exp(-(iou * iou) / sigma)
+            if rows[other, _SCORE] < least:
+                count -= 1
+                for column in range(_SCORE + 1):
+                    rows[other, column] = rows[count, column]
+                indices[other] = indices[count]
+            else:
+                other += 1
+        settled += 1
+    return settled
 
 
-def _settle(
-    boxes: np.ndarray, scores: np.ndarray, decay: Callable[[np.ndarray], np.ndarray], least: float
-) -> np.ndarray:
-    """Lower `scores` in place, and give the boxes that stay at `least` or above, best first."""
-    waiting = np.flatnonzero(scores >= least)
-    settled = [waiting[:0]]
-    while len(waiting):
-        waiting = waiting[np.argsort(-scores[waiting], kind="stable")]
-        live = boxes.take(waiting, 1)
-        leaders = live[:, :_LEADERS]
-        better, worse, ious = _overlaps(leaders, leaders)
-        waits = np.arange(len(waiting)) >= _LEADERS
-        waits[worse[(better < worse) & (decay(ious) < 1)]] = True
-        settled.append(waiting[~waits])
-        waiting = waiting[waits]
-        _, lowered, ious = _overlaps(live.compress(~waits, 1), live.compress(waits, 1))
-        np.multiply.at(scores, waiting[lowered], decay(ious).astype(scores.dtype))
-        waiting = waiting[scores[waiting] >= least]
-    kept = np.sort(np.concatenate(settled))
-    return kept[np.argsort(-scores[kept], kind="stable")]
+def _find_owners(rows: Any, owners: Any, threshold: Any, offset: Any) -> None:
+    """For rows from best to worst. Each starts as its own owner, and ends with the row that suppresses it."""
+    for better in range(len(rows)):
+        if owners[better] == better:
+            for worse in range(better + 1, len(rows)):
+                if owners[worse] == worse and _iou(rows, better, worse, offset) >= threshold:
+                    owners[worse] = better
+
+
+@functools.cache
+def _compiled(loop: Callable[..., Any], dtype: np.dtype[Any]) -> Callable[..., Any]:
+    import numba.extending
+
+    from rtkernels.runtime.cpu.caching import cached, digest
+
+    numba.extending.register_jitable(error_model="numpy", inline="always")(_iou)
+    name = f"mmcv{loop.__name__}_{dtype}_{digest(Path(__file__).read_bytes())}"
+    return cached(numba.njit(loop, error_model="numpy", nogil=True), name)
+
+
+def _rows(boxes: Tensor, scores: Tensor) -> np.ndarray:
+    """A copy, of a shape that the loops can trust."""
+    if scores.dim() != 1 or boxes.shape != (len(scores), 4):
+        shapes = f"{list(boxes.shape)} and {list(scores.shape)}"
+        raise ValueError(f"boxes and scores have shapes {shapes}; expected [N, 4] and [N]")
+    return torch.cat([widened(boxes), widened(scores)[:, None]], 1).detach().contiguous().numpy()
 
 
 def softnms(
@@ -71,45 +105,19 @@ def softnms(
     method: int,
     offset: int,
 ) -> Tensor:
-
-    def decay(ious: np.ndarray) -> np.ndarray:
-        if method in (_NAIVE, _LINEAR):
-            return 1 - (ious >= iou_threshold) * (ious if method == _LINEAR else np.ones_like(ious))
-        return np.exp(ious * ious / -sigma)
-
-    # In float64, so that the order in which a score is lowered does not show in the result.
-    lowered = scores.detach().double().numpy().copy()
-    kept = _settle(_columns(boxes, offset), lowered, decay, min_score)
-    if len(lowered) and not len(kept):
-        kept = np.array([lowered.argmax()])  # mmcv keeps the best box whatever its score.
-    indices = torch.from_numpy(kept)
-    dets[: len(kept), :4] = boxes.detach()[indices]
-    dets[: len(kept), 4] = torch.from_numpy(lowered[kept])
-    return indices
+    rows = _rows(boxes, scores)
+    indices = np.arange(len(rows), dtype=np.int64)
+    settings = np.array([iou_threshold, sigma, min_score, offset], rows.dtype)
+    count = _compiled(_lower_scores, rows.dtype)(rows, indices, int(method), *settings)
+    dets[:count] = torch.from_numpy(rows[:count])
+    return torch.from_numpy(indices[:count])
 
 
 def nms_match(dets: Tensor, iou_threshold: float) -> list[list[int]]:
     """Each box that NMS keeps, followed by those that it suppresses, all from best to worst."""
-    order = dets[:, 4].argsort(descending=True, stable=True)
-    if iou_threshold <= 0:
-        return [order.tolist()]
-    boxes = _columns(dets[order, :4], 0)
-    owners = np.arange(len(order))
-    waiting = owners.copy()
-    while len(waiting):
-        leaders, waiting = waiting[:_LEADERS], waiting[_LEADERS:]
-        better, worse, ious = _overlaps(*[boxes.take(leaders, 1)] * 2)
-        close = (better < worse) & (ious >= iou_threshold)
-        for winner, loser in zip(
-            leaders[better[close]].tolist(), leaders[worse[close]].tolist(), strict=True
-        ):
-            if owners[winner] == winner and owners[loser] == loser:
-                owners[loser] = winner
-        kept = leaders[owners[leaders] == leaders]
-        better, worse, ious = _overlaps(boxes.take(kept, 1), boxes.take(waiting, 1))
-        close = ious >= iou_threshold
-        np.minimum.at(owners, waiting[worse[close]], kept[better[close]])
-        waiting = waiting[owners[waiting] == waiting]
+    order = dets[:, _SCORE].argsort(descending=True, stable=True)
+    rows, owners = _rows(dets[order, :_SCORE], dets[order, _SCORE]), np.arange(len(order), dtype=np.int64)
+    _compiled(_find_owners, rows.dtype)(rows, owners, *np.array([iou_threshold, 0], rows.dtype))
     groups: dict[int, list[int]] = {}
     for owner, index in zip(owners.tolist(), order.tolist(), strict=True):
         groups.setdefault(owner, []).append(index)

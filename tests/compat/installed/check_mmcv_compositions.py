@@ -7,7 +7,7 @@ import mmcv.ops
 import pytest
 import torch
 import torchvision
-from polygons import polygon_ious, random_boxes
+from polygons import crowded_boxes, polygon_ious, random_boxes
 from torch.nn import functional
 
 
@@ -204,48 +204,6 @@ def test_masked_convolution():
     assert_same_with_gradients(layer(features, mask), layer(features) * (mask > 0), features, layer.weight)
     with pytest.raises(ValueError, match=r"mask has shape \(1, 1, 6\); expected \(1, 5, 6\)"):
         layer(features, mask[:, :1])
-
-
-def crowded_boxes(count):
-    centres = 200 * torch.rand(12, 2).repeat(count // 12, 1) + 6 * torch.randn(count, 2)
-    sizes = 20 + 10 * torch.rand(count, 2)
-    return torch.cat([centres - sizes, centres + sizes], dim=1).double(), torch.rand(count).double()
-
-
-@pytest.mark.parametrize(("method", "offset"), [("naive", 0), ("linear", 1), ("gaussian", 0)])
-def test_soft_nms_equals_taking_one_box_at_a_time(method, offset):
-    boxes, scores = crowded_boxes(480)
-    ious = torchvision.ops.box_iou(*[boxes + torch.tensor([0, 0, offset, offset])] * 2)
-    decay = {"naive": ious < 0.4, "linear": 1 - ious * (ious >= 0.4), "gaussian": (-(ious**2) / 0.3).exp()}[
-        method
-    ]
-    left, kept, final = scores.clone(), [], []
-    while left.max() >= 0.01:
-        kept.append(best := left.argmax().item())
-        final.append(left[best].item())
-        left *= decay[best]
-        left[best] = 0
-    dets, indices = mmcv.ops.soft_nms(boxes, scores, 0.4, 0.3, 0.01, method, offset)
-    assert indices.tolist() == kept and dets[:, 4].tolist() == pytest.approx(final)
-    assert torch.equal(dets[:, :4], boxes[kept])
-
-
-def test_soft_nms_of_nothing_and_of_low_scores():
-    boxes = torch.tensor([[0.0, 0, 1, 1], [5, 5, 6, 6]])
-    assert mmcv.ops.soft_nms(boxes[:0], torch.zeros(0))[0].shape == (0, 5)
-    assert mmcv.ops.soft_nms(boxes, torch.tensor([0.1, 0.2]), min_score=0.5)[1].tolist() == [1]
-
-
-def test_nms_match():
-    boxes, scores = crowded_boxes(480)
-    close = (torchvision.ops.box_iou(boxes, boxes) >= 0.6).tolist()
-    left, expected = scores.argsort(descending=True).tolist(), []
-    while left:
-        expected.append([other for other in left if close[left[0]][other]])
-        left = [other for other in left if other not in expected[-1]]
-    groups = mmcv.ops.nms_match(torch.cat([boxes, scores[:, None]], dim=1), 0.6)
-    assert [group.tolist() for group in groups] == expected
-    assert len(mmcv.ops.nms_match(torch.tensor([[0, 0, 2, 1, 0.9], [0, 0, 1, 1, 0.8]]), 0.5)) == 1
 
 
 def test_upright_overlaps():

@@ -42,6 +42,8 @@ def test_rotated_nms_as_mmcv_called_it_up_to_1_7_1():
     boxes = torch.tensor([[50, 50, 40, 10, 0.5], [52, 51, 40, 10, 0.55], [90, 20, 8, 8, 0]])
     scores, order = torch.tensor([0.9, 0.8, 0.7]), torch.arange(3)
     assert mmcv._ext.nms_rotated(boxes, scores, order, boxes, 0.5, False).tolist() == [0, 2]
+    labelled = torch.cat([boxes, order[:, None]], 1)
+    assert mmcv._ext.nms_rotated(labelled, scores, order, labelled, 0.5, True).tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("offset", "kept"), [(0, [1, 0]), (1, [1])])
@@ -108,13 +110,6 @@ def test_iou_reads_only_the_first_five_columns():
     scored = torch.cat([first, torch.rand(5, 1)], dim=1).requires_grad_()
     torch.testing.assert_close(mmcv.ops.box_iou_rotated(scored, second), polygon_ious(first, second))
     assert mmcv.ops.box_iou_rotated(torch.zeros(0), second).shape == (0, 7)
-
-
-def test_rotated_nms_ignores_labels_here_and_only_here():
-    boxes = torch.tensor([[5.0, 5, 8, 4, 0.3], [5, 5, 8, 4, 0.35], [30, 5, 8, 4, 0]])
-    scores, labels = torch.tensor([0.5, 0.9, 0.7]), torch.tensor([0, 1, 1])
-    assert mmcv.ops.nms_rotated(boxes, scores, 0.5, labels)[1].tolist() == [1, 2]
-    assert rtkernels.nms_rotated(boxes, scores, 0.5, labels)[1].tolist() == [1, 2, 0]
 
 
 def overlapping_pairs():

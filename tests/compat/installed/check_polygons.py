@@ -27,10 +27,13 @@ def test_mmrotates_map_passes_scores_too():
     assert right.tolist() == [[0, 1]]
 
 
-def test_nms_ignores_labels_as_mmcvs_does():
-    for labels in (None, torch.tensor([0, 1])):
-        dets, keep = ops.nms_quadri(SQUARES, torch.tensor([0.25, 0.5]), 0.2, labels)
-        assert keep.tolist() == [1] and dets.tolist() == [[*SQUARES[1].tolist(), 0.5]]
+def test_nms_keeps_labels_apart():
+    scores, labels = torch.tensor([0.25, 0.5]), torch.tensor([0, 1])
+    dets, keep = ops.nms_quadri(SQUARES, scores, 0.2)
+    assert keep.tolist() == [1] and dets.tolist() == [[*SQUARES[1].tolist(), 0.5]]
+    assert ops.nms_quadri(SQUARES, scores, 0.2, labels)[1].tolist() == [1, 0]
+    labelled = torch.cat([SQUARES, labels[:, None]], 1)
+    assert _ext.nms_quadri(labelled, scores, labels, labelled, 0.2, True).tolist() == [1, 0]
 
 
 def test_convex_iou_and_giou():

@@ -32,3 +32,10 @@ def mmcvs_own_iou(first, second):
 def random_boxes(count, seed, dtype=torch.float32):
     unit = torch.rand(count, 5, generator=torch.Generator().manual_seed(seed), dtype=dtype)
     return unit * torch.tensor([20, 20, 20, 20, 6]) + torch.tensor([0, 0, 4, 4, -3])
+
+
+def crowded_boxes(count):
+    """Upright, in twelve crowds, with scores."""
+    centres = 200 * torch.rand(12, 2).repeat(count // 12, 1) + 6 * torch.randn(count, 2)
+    sizes = 20 + 10 * torch.rand(count, 2)
+    return torch.cat([centres - sizes, centres + sizes], dim=1).double(), torch.rand(count).double()

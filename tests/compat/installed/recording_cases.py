@@ -222,6 +222,10 @@ CASES = {
         scored(boxes),
     ),
     "nms_rotated": (confident_nms, scored(boxes)),
+    "batched_nms": (
+        lambda dets, scores, labels: ops.batched_nms(dets, scores, labels, {"iou_threshold": 0.1}),
+        lambda n: (*scored(upright)(n), torch.randint(n // 2, (3 * n,))),
+    ),
     "mmcv._ext.nms": (lambda dets, scores: ops.nms(dets, scores, 0.3), scored(upright)),
     "mmcv._ext.roi_align_rotated_forward": (ops.RoIAlignRotated((2, 3), 0.5, 2), rotated_rois),
     "mmcv._ext.roi_align_rotated_backward": (mmcv_roi_backward, roi_gradient_inputs),
@@ -290,7 +294,11 @@ CASES = {
 
 POLYGONS = {
     "mmcv._ext.box_iou_quadri": (ops.box_iou_quadri, pairs_of(quads)),
-    "mmcv._ext.nms_quadri": (lambda dets, scores: ops.nms_quadri(dets, scores, 0.2), scored(quads)),
+    "mmcv._ext.nms_quadri": (
+        lambda dets, scores: _ext.nms_quadri(dets, scores, scores, dets, 0.2, False),
+        scored(quads),
+    ),
+    "nms_quadri": (lambda dets, scores: ops.nms_quadri(dets, scores, 0.2), scored(quads)),
     "mmcv._ext.convex_iou": (ops.convex_iou, point_sets),
     "mmcv._ext.convex_giou": (ops.convex_giou, point_sets),
     "mmcv._ext.min_area_polygons": (ops.min_area_polygons, lambda n: point_sets(n)[:1]),
