@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any
 
+from rtkernels.runtime import nvrtc, toolkit
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.launch import CompileError, CudaKernel
 
@@ -44,13 +45,12 @@ def load_cupy() -> Any:
 
 @cache
 def compiler_options() -> tuple[str, ...]:
-    """CuPy 13 defaults to C++11, and whether CuPy adds the CUDA headers depends on its release."""
-    headers = None
-    with suppress(ImportError):
-        from cuda.pathfinder import find_nvidia_header_directory
-
-        headers = find_nvidia_header_directory("cudart")
-    return ("--std=c++17", f"-I{headers}") if headers else ("--std=c++17",)
+    """CuPy 13 defaults to C++11, and CuPy's cache key has the options but not the headers' content."""
+    try:
+        folders, digest = toolkit.include_folders(), nvrtc.identity()
+    except toolkit.NoCompiler:  # CuPy may yet find one, or will say what is missing
+        return ("--std=c++17",)
+    return "--std=c++17", f"-DRTKERNELS_HEADERS=h{digest[:16]}", *(f"-I{folder}" for folder in folders)
 
 
 def _explained(error: Exception) -> RuntimeError:

@@ -45,7 +45,6 @@ _VECTORS |= {
     for name, dtype in {"float": "float32", "int": "int32", "uint": "uint32", "uchar": "uint8"}.items()
     for count in (2, 4)
 } | {"double2": ("float64", 2)}
-_FIXED_WIDTH_HEADER = re.compile(r"<(?:cstdint|stdint\.h)>")
 _INCLUDE = re.compile(r'\s*#\s*include\s+"([^"]+)"')
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _ALIAS = re.compile(r"\busing\s+(\w+)\s*=\s*([\w ]+);|\btypedef\s+([\w ]+?)\s+(\w+)\s*;")
@@ -84,7 +83,7 @@ def assemble(name: str, macros: Mapping[str, object], sources: Mapping[str, str]
         quoted = re.sub(r'["\\\r\n]', "_", file)
         lines.append(f'#line 1 "{quoted}"')
         for number, line in enumerate((sources[file] if file in sources else read(file)).split("\n"), 1):
-            header = _INCLUDE.match(_FIXED_WIDTH_HEADER.sub(' "cstdint.cuh"', line))
+            header = _INCLUDE.match(line)
             if header and (header[1] in sources or header[1] in paths()):
                 if header[1] not in included:
                     inline(header[1])

@@ -1,0 +1,1 @@
+// NVRTC has this built in.
