@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 import rtkernels.arrays.binding as ndarrays
+from rtkernels.arrays.untraced import run_while_tracing
 from rtkernels.ops import attention, boxes, deform_conv, polygons, roi_align
 from rtkernels.ops.attention.rules import METHODS, make_points
 from rtkernels.ops.boxes.rules import MODES, make_threshold
@@ -21,7 +23,7 @@ from rtkernels.ops.polygons import CONVEX_GIOU, CONVEX_IOU, POINTS_INSIDE, RECTA
 from rtkernels.ops.roi_align.rules import make_pooling
 from rtkernels.ops.sample import GATHER
 from rtkernels.ops.sample import rules as sample_rules
-from rtkernels.runtime import route
+from rtkernels.runtime import route, thread_routes
 
 Tensor = TypeVar("Tensor")  # a torch tensor, a NumPy array or a CuPy array
 
@@ -67,12 +69,23 @@ def _public_functions() -> list[Callable[..., Any]]:
     return [x for x in ours if not x.__name__.startswith("_")]
 
 
+@run_while_tracing
+def _prepare_for_blocks() -> None:
+    """Lets a block reach the threads and the checkpoints that are started inside it."""
+    thread_routes.install()
+    if "torch" in sys.modules:
+        from rtkernels.torch import checkpointing
+
+        checkpointing.install()
+
+
 def backend(name: str) -> AbstractContextManager[None]:
-    """Within `with backend(name):`, this thread's calls and their backward passes use that backend.
+    """Within `with backend(name):`, calls and their backward passes use that backend.
 
     "auto" follows the tensors' device. "emulator" runs the CUDA source on CPU arrays, slowly and with
     every access checked. "reference" is plain PyTorch.
     """
+    _prepare_for_blocks()
     return route.choose(str(name))
 
 

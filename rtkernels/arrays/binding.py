@@ -30,6 +30,7 @@ def _view(name: str, array: Any) -> Array:
 
 
 def host_on(device: str) -> NumpyHost | CupyHost:
+    route.expect_block_open()
     return NumpyHost(route.current.route) if device == CPU else CupyHost(device, route.current.route)
 
 

@@ -10,12 +10,15 @@ from typing import Any, TypeVar, cast
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def run_while_tracing(function: Function) -> Function:
+    """torch.compile calls it, and does not look inside: what `torch.compiler.assume_constant_result` sets."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@run_while_tracing  # tracing the look-up would walk every module, and can fail
 def _dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
-
-
-# What torch.compiler.assume_constant_result sets. Tracing the look-up would walk every module, and can fail.
-vars(_dynamo_is_loaded)["_dynamo_marked_constant"] = True
 
 
 def untraced(function: Function) -> Function:

@@ -14,7 +14,7 @@ from rtkernels.ops.declaration import Backward, Operator, Settings
 from rtkernels.runtime import cuda
 from rtkernels.runtime.arrays import CPU, from_dlpack
 from rtkernels.runtime.host import CupyHost, NumpyHost
-from rtkernels.runtime.route import current
+from rtkernels.runtime.route import current, expect_block_open
 
 try:
     import jax
@@ -24,6 +24,7 @@ except ModuleNotFoundError as error:
 
 
 def call(operator: Operator, *arguments: Any) -> Any:
+    expect_block_open()
     return _call_on(current.route, operator, *arguments)
 
 

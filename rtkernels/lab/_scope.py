@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import threading
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import rtkernels
+from rtkernels import _api
 from rtkernels.lab import _identity
 from rtkernels.lab._counts import count
 from rtkernels.lab._inputs import launched_kernels, workloads_for
@@ -19,14 +19,6 @@ from rtkernels.verify.calls import Call
 from rtkernels.verify.record import Record
 
 _Self = TypeVar("_Self", bound="Scope")
-
-
-class _Open(threading.local):
-    def __init__(self) -> None:
-        self.blocks: list[route.choose] = []
-
-
-_open = _Open()
 
 
 class Scope:
@@ -53,6 +45,7 @@ class Scope:
         *,
         arguments: Mapping[str, Any],
     ) -> None:
+        _api._prepare_for_blocks()
         self.name = name
         self._records, self._filter, self._edited = records, filter, edited or {}
         operators = tuple(function for record in records for function in record.functions)
@@ -71,12 +64,11 @@ class Scope:
         return route.choose(variant="+".join([*self._other_keys(), self._key]))
 
     def __enter__(self: _Self) -> _Self:
-        _open.blocks.append(self._block())
-        _open.blocks[-1].__enter__()
+        self._block().__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _open.blocks.pop().__exit__(*exception)
+        route.leave()
 
     def __deepcopy__(self, memo: Any) -> Scope:
         return self  # it never changes, and models that hold one get copied

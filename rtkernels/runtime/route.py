@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 DEFAULT = "auto"
 BACKENDS = ("auto", "emulator", "reference")
@@ -37,13 +38,26 @@ _variants: dict[str, Overrides] = {"": BUILT_IN}  # by key, and by the keys of n
 rebuilders: list[Callable[[str], Overrides]] = []  # the lab adds what reads a portable key
 
 
+@dataclass
+class _Loan:
+    """A block's route, as given to the threads that were started inside it."""
+
+    route: str
+    ended: bool = False
+
+
+_borrowers: WeakKeyDictionary[threading.Thread, _Loan] = WeakKeyDictionary()
+
+
 class _Current(threading.local):
     def __init__(self) -> None:
-        self.route = DEFAULT
+        self.borrowed = _borrowers.get(threading.current_thread()) if _borrowers else None
+        self.route = self.borrowed.route if self.borrowed else DEFAULT
+        self.outer: list[str] = []  # the routes around the open blocks
+        self.lent: dict[int, _Loan] = {}  # by the depth of the block
 
 
 current = _Current()
-after_block: list[Callable[[], None]] = []  # called when a `choose` block has ended
 
 
 def register(variant: Overrides, key: str | None = None) -> str:
@@ -126,16 +140,50 @@ class choose:
         if backend is not None and backend not in BACKENDS:
             raise ValueError(f"backend is {backend!r}; expected one of {', '.join(map(repr, BACKENDS))}")
         self._backend, self._variant = backend, variant
-        self._outer: list[str] = []
 
     def __enter__(self) -> None:
-        self._outer.append(current.route)
+        current.outer.append(current.route)
         backend, _, key = current.route.partition("+")
         backend = self._backend or backend
         key = key if self._variant is None else self._variant
         current.route = f"{backend}+{key}" if key else backend
 
     def __exit__(self, *exception: object) -> None:
-        current.route = self._outer.pop()
-        for listener in after_block:
-            listener()
+        leave()
+
+
+def leave() -> None:
+    """Ends the innermost block."""
+    if current.lent and (loan := current.lent.pop(len(current.outer), None)):
+        loan.ended = True
+    current.route = current.outer.pop()
+
+
+def run_on(route: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For work that was arranged on that route and is done later, whatever blocks are open by then."""
+    if route == current.route:
+        return function(*args, **kwargs)
+    current.outer.append(current.route)
+    current.route = route
+    try:
+        return function(*args, **kwargs)
+    finally:
+        leave()
+
+
+def lend_to(thread: threading.Thread) -> None:
+    """Gives the current route to a thread that is about to start, for as long as its block is open."""
+    if current.borrowed and not current.outer:
+        _borrowers[thread] = current.borrowed
+    else:
+        _borrowers[thread] = current.lent.setdefault(len(current.outer), _Loan(current.route))
+
+
+def expect_block_open() -> None:
+    """Before a call. Work that outlasts its block may be the block's own, or other work given to a pool."""
+    if current.borrowed and current.borrowed.ended and current.route != DEFAULT:
+        raise RuntimeError(
+            "this thread was started inside a `with` block (rtkernels.backend, a Sampler or a Variant) that "
+            "has ended, so it is unclear whether the block covers this call. Join the thread inside the "
+            "block, or start it outside and open the block in the thread"
+        )

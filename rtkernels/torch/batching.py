@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rtkernels.ops.declaration import Operator, Settings
+from rtkernels.torch import private
 from rtkernels.torch.bridge import describe, new_like
 
 
@@ -43,3 +44,14 @@ def mapped(
         return [x.unflatten(0, (count, x.shape[0] // count)) for x in run(results, lambda x: x.flatten(0, 1))]
     items = [run(results, lambda x, item=item: x[item]) for item in range(count)]  # type: ignore[misc]
     return [torch.stack(result) for result in zip(*items, strict=True)]
+
+
+def mapped_by_autograd(
+    call: Callable[..., Any], operator: Operator, settings: Settings, tensors: Sequence[Tensor]
+) -> list[Tensor]:
+    """`is_grads_batched=True` and `vectorize=True` use an older `vmap`, which hands over wrapped tensors."""
+    level, peeled = private.peel_legacy_batch(tensors)
+    axes = [None if x is None else 0 for x in peeled]
+    count = next(len(x) for x in peeled if x is not None)
+    given = [whole if x is None else x for whole, x in zip(tensors, peeled, strict=True)]
+    return [private.add_legacy_batch(x, level) for x in mapped(call, operator, settings, given, axes, count)]

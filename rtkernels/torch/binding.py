@@ -13,8 +13,8 @@ from torch.fx import Proxy
 
 from rtkernels.ops.checks import flat_pairs
 from rtkernels.ops.declaration import Operator, Settings
-from rtkernels.runtime.route import DEFAULT, current, expect_no_kernel_changes
-from rtkernels.torch import autograd, batching, checkpointing, private, replay, shortcut
+from rtkernels.runtime.route import DEFAULT, current, expect_block_open, expect_no_kernel_changes
+from rtkernels.torch import autograd, batching, private, replay, shortcut
 from rtkernels.torch.bridge import describe, has_kernels
 from rtkernels.torch.reference import REFERENCES
 from rtkernels.torch.traced import reference_for_tracing
@@ -27,7 +27,7 @@ def call(operator: Operator, *arguments: Any) -> Any:
         return dispatch(DEFAULT, operator, *arguments)
     route = current.route
     if route != DEFAULT and not is_compiling():
-        route = checkpointing.settle_route()
+        expect_block_open()
     return call_on(route, operator, *arguments)
 
 
@@ -50,7 +50,7 @@ def call_on(route: str, operator: Operator, *arguments: Any) -> Any:
             reference_for_tracing(operator.name) if torch.jit.is_tracing() else REFERENCES[operator.name]
         )
         return reference(*operator.join(settings, tensors))
-    if private.transforms_active(tensors):
+    if private.transforms_active(tensors) and not private.in_legacy_batch(tensors):
         results = _apply_transformed(operator, (route, settings), *tensors)
         return results[0] if operator.single else results
     if is_compiling() and tensors[0].is_cuda:

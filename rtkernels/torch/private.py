@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter, or_
 from typing import Any
 
@@ -133,31 +132,35 @@ def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-def checkpoints_around(stop_at: Any) -> Iterator[tuple[Any, str, bool]]:
-    """The checkpoints on the call stack, from the innermost up to a frame that runs the code `stop_at`.
+_is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
+HAS_LEGACY_VMAP, _MOST_LEGACY_LEVELS = bool(_is_legacy_batched), 64
 
-    Each is an object (None if we cannot find it), its attribute that recomputes, and whether it is doing so.
+
+def in_legacy_batch(tensors: Sequence[Tensor]) -> bool:
+    """An autograd `Function` cannot see the history of such tensors, so the dispatcher unwraps them first."""
+    return HAS_LEGACY_VMAP and not torch.compiler.is_compiling() and any(map(_is_legacy_batched, tensors))
+
+
+def peel_legacy_batch(tensors: Sequence[Tensor]) -> tuple[int, list[Tensor | None]]:
+    """One level of the older `vmap` behind `is_grads_batched`, and each tensor with that axis first.
+
+    A tensor that is not mapped at that level gives None.
     """
-    frame: Any = sys._getframe(1)
-    found = False  # since the last call of `checkpoint` that we passed
-    while frame and frame.f_code is not stop_at:
-        name, variables = frame.f_code.co_name, frame.f_code.co_varnames
-        if name in ("forward", "backward") and variables[:1] == ("ctx",):
-            # The reentrant kind, which fairscale and DeepSpeed have copied.
-            if hasattr(context := frame.f_locals.get("ctx"), "run_function"):
-                found = True
-                yield context, "run_function", name == "backward"
-        elif frame.f_globals.get("__name__") == "torch.utils.checkpoint":
-            if name == "unpack_hook":
-                yield None, "recompute_fn", True
-            elif steps := frame.f_locals.get("gen"):
-                found = True
-                yield steps.gi_frame.f_locals.get("new_frame"), "recompute_fn", False
-            if name == "checkpoint":
-                if not found:
-                    yield None, "recompute_fn", False
-                found = False
-        frame = frame.f_back
+
+    def peel(tensor: Tensor, level: int) -> Tensor | None:
+        # The size is used only where the level is missing.
+        none, one = (torch._remove_batch_dim(tensor, level, size, 0) for size in (0, 1))
+        return one if len(none) == len(one) else None
+
+    for level in range(1, _MOST_LEGACY_LEVELS):
+        peeled = [peel(tensor, level) for tensor in tensors]
+        if any(x is not None for x in peeled):
+            return level, peeled
+    raise RuntimeError("a batched gradient was used outside the call that made it")
+
+
+def add_legacy_batch(tensor: Tensor, level: int) -> Tensor:
+    return torch._add_batch_dim(tensor, 0, level)
 
 
 @functools.cache

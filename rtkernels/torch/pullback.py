@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -14,13 +15,21 @@ def pull_back(
     function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Tensor], incoming: Sequence[Tensor]
 ) -> list[Tensor]:
     """Each input's gradient, of the sum of incoming * function(*inputs). A result of None counts as zeros."""
+    if not inputs:
+        return []
+    # Forward mode comes here during the forward pass, where autocast would round the products' derivatives.
+    device = inputs[0].device.type
+    with torch.autocast(device, enabled=False) if device != "meta" else nullcontext():
+        return _pull_back(function, inputs, incoming)
 
+
+def _pull_back(
+    function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Tensor], incoming: Sequence[Tensor]
+) -> list[Tensor]:
     def results(*given: Tensor) -> list[Tensor]:
         pairs = zip(function(*given), incoming, strict=True)
         return [torch.zeros_like(weight) if x is None else x.to(weight.dtype) for x, weight in pairs]
 
-    if not inputs:
-        return []
     if private.in_func_transform():  # which forbids new leaves. Elsewhere, `vjp` would refuse checkpointing.
         return [*torch.func.vjp(results, *inputs)[1]([*incoming])]
     create_graph = torch.is_grad_enabled()

@@ -20,12 +20,8 @@ _library = torch.library.Library("rtkernels", "FRAGMENT")
 _TAGS = [getattr(torch.Tag, x) for x in ("needs_exact_strides", "pt2_compliant_tag") if hasattr(torch.Tag, x)]
 
 
-def _block_ended() -> None:
-    if not torch.compiler.is_compiling():
-        checkpointing.settle_route()
-
-
-routes.after_block.append(_block_ended)
+if routes.current.route != routes.DEFAULT:  # torch was imported inside a block
+    checkpointing.install()
 checks.holds.register(torch.SymBool, private.holds_or_is_asserted)
 
 
@@ -42,8 +38,7 @@ def register(operator: Operator) -> None:
 
     @private.hidden_from_dynamo
     def kernel(*arguments: Any) -> Any:
-        if routes.current.route != routes.DEFAULT:  # a compiled function may be checkpointed too
-            checkpointing.settle_route()
+        routes.expect_block_open()
         return returned(replay.run(operator, *split(arguments)))
 
     def fake(*arguments: Any) -> Any:
@@ -77,6 +72,10 @@ def register(operator: Operator) -> None:
         again = partial(dispatch, route)
         return returned(batching.mapped(again, operator, settings, tensors, flat, info.batch_size)), 0
 
+    def legacy_vmap(*arguments: Any) -> Any:
+        route, settings, tensors = split(arguments)
+        return returned(batching.mapped_by_autograd(partial(call_on, route), operator, settings, tensors))
+
     _library.define(f"{operator.name}({operator.parameters}, str route) -> {operator.returns}", tags=_TAGS)
     for key in ("CPU", "CUDA"):
         _library.impl(operator.name, kernel, key)
@@ -84,4 +83,6 @@ def register(operator: Operator) -> None:
     torch.library.register_autograd(name, backward, setup_context=setup_context, lib=_library)
     if hasattr(torch.library, "register_vmap"):  # for compiled and exported programs
         torch.library.register_vmap(name, vmap, lib=_library)
+    if private.HAS_LEGACY_VMAP:
+        _library.impl(operator.name, legacy_vmap, "Batched")
     export.register(operator)

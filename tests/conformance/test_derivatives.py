@@ -177,6 +177,62 @@ def test_jacrev(device, case):
     )
 
 
+def few_numbers(model, inputs):
+    """The model as a function from two steps, along directions through all the inputs, to three outputs."""
+    first, second = ([incoming_gradient(x, seed) for x in inputs] for seed in (1, 2))
+
+    def along(steps):
+        moved = [x + steps[0] * a + steps[1] * b for x, a, b in zip(inputs, first, second, strict=True)]
+        found = model(*moved).sin().flatten()
+        return torch.stack([found[start::3].sum() for start in range(3)])
+
+    return along, inputs[0].new_zeros(2)
+
+
+@differentiable
+def test_vectorized_jacobian(case):
+    call, jacobian = replace(case, dtype=torch.float64).call(), torch.autograd.functional.jacobian
+    found = jacobian(*few_numbers(*of_leaves(call)), vectorize=True)
+    assert_close(found, by_the_reference(lambda *x: jacobian(*few_numbers(*x)), call))
+
+
+@of_any_order
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_vectorized_hessian(case, strategy):
+    def hessian(model, inputs, **options):
+        along, steps = few_numbers(model, inputs)
+        return torch.autograd.functional.hessian(lambda x: along(x).sum(), steps, **options)
+
+    call = replace(case, dtype=torch.float64).call()
+    found = hessian(*of_leaves(call), vectorize=True, outer_jacobian_strategy=strategy)
+    assert_close(found, by_the_reference(hessian, call))
+
+
+@of_any_order
+def test_vectorized_jacobian_in_forward_mode_and_differentiated(case):
+    def twice(model, inputs, vectorize=False, strategy="reverse-mode"):
+        (along, steps), jacobian = few_numbers(model, inputs), torch.autograd.functional.jacobian
+        first = jacobian(along, steps, vectorize=vectorize, strategy=strategy)
+        again = jacobian(lambda x: jacobian(along, x, True, vectorize=vectorize), steps, vectorize=vectorize)
+        return first, again
+
+    call = replace(case, dtype=torch.float64).call()
+    assert_close(twice(*of_leaves(call), True, "forward-mode"), by_the_reference(twice, call))
+
+
+@of_any_order
+def test_autocast_leaves_derivatives_alone(case):
+    def derivatives(model, inputs):
+        directions = tuple(map(incoming_gradient, inputs))
+        by_dual = [forward_mode(model, inputs, position) for position in range(len(inputs))]
+        return torch.func.jvp(model, tuple(inputs), directions)[1], *by_dual
+
+    call = replace(case, dtype=torch.float32).call()
+    expected = derivatives(*of_leaves(call))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(derivatives(*of_leaves(call)), expected)
+
+
 @of_known_size
 def test_vmap_over_all_arguments_or_one(device, case):
     calls, batches = stacked(case, device)
