@@ -76,7 +76,7 @@ def _custom_node(
         weights = weights.take(slots, axis=3).where(used, 0)
     if graph.form == "tensorrt":
         inputs = [value, shapes.cast("int32"), starts.cast("int32"), locations, weights]
-        plugin = {"plugin_version": "1", "plugin_namespace": ""}
+        plugin = {"plugin_version": "2", "plugin_namespace": ""}
         heads = graph.custom_op(TENSORRT_DOMAIN, TENSORRT_OP_TYPE, inputs, [None] * 4, **plugin)
         return heads.reshape(value.size(0), locations.size(1), value.size(2) * value.size(3))
     return graph.custom_op(
@@ -168,5 +168,5 @@ def _neighbours(location: Value, size: Value) -> tuple[Value, Value, Value]:
 def _nearest(location: Value, size: Value) -> tuple[Value, Value]:
     """The pixel that `method="discrete"` reads along one axis, and 1 if there is one."""
     valid = location.is_finite() & (size > 0)
-    position = (location * size + 0.5).where(valid, 0)
-    return position.at_most(size - 1).at_least(0).cast("int32"), valid.cast("int32")
+    pixel = (location.where(valid, 0).clip(0, 1) * size + 0.5).cast("int32")
+    return pixel.at_most((size.cast("int32") - 1).at_least(0)), valid.cast("int32")

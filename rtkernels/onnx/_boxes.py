@@ -54,8 +54,10 @@ def read_boxes(rows: Value, clockwise: bool) -> Boxes:
     working_dtype(rows)
     rows = rows.cast("float32" if rows.graph.form == "tensorrt" else "float64")
     x, y, width, height, angle = (rows.take(column, axis=1) for column in range(5))
-    sound = (width > 0) & (width * height > 0)
-    for number in (x, y, width * height, angle):
+    # In float32 the area is never formed, since after a conversion to float16 it would overflow.
+    measure = width * height if rows.dtype == "float64" else height
+    sound = (width > 0) & (measure > 0)
+    for number in (x, y, width, measure, angle):
         sound = sound & number.is_finite()
     x, y, width, height, angle = (number.where(sound, 0) for number in (x, y, width, height, angle))
     sin = angle.apply("Sin")
@@ -106,8 +108,23 @@ def _intersection(frame: Boxes, box: Boxes) -> Value:
     return area.at_least(0).at_most(frame.area().at_most(box.area())).where(meet, 0)
 
 
+def _in_units_of_first(first: Boxes, second: Boxes) -> tuple[Boxes, Boxes]:
+    """Moved and scaled alike, so that areas near the first box's fit float16."""
+    unit = first.half_width + first.half_height
+    unit = unit.where(unit > 0, 1)
+
+    def scaled(boxes: Boxes) -> Boxes:
+        lengths = boxes.x - first.x, boxes.y - first.y, boxes.half_width, boxes.half_height
+        x, y, half_width, half_height = (length / unit for length in lengths)
+        return Boxes(x, y, half_width, half_height, boxes.cos, boxes.sin)
+
+    return scaled(first), scaled(second)
+
+
 def overlap(first: Boxes, second: Boxes, mode: str = "iou") -> Value:
     """Of boxes that broadcast."""
+    if first.x.dtype == "float32":
+        first, second = _in_units_of_first(first, second)
     shared = _intersection(first, second)
     return _quotient(shared, first.area() if mode == "iof" else first.area() + (second.area() - shared))
 

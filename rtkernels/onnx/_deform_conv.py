@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 PLAIN_OP_TYPE, MODULATED_OP_TYPE = "MMCVDeformConv2d", "MMCVModulatedDeformConv2d"
 _FIRST_OPSET = 19  # with DeformConv
+_FAR = 1e9  # an offset that leaves any map, and fits a runtime's integers
 
 
 class Settings(NamedTuple):
@@ -59,6 +60,7 @@ def _standard_node(
 ) -> Value:
     if mask and not bias:  # TorchScript's graph has no way to skip an input
         bias = input.graph.zeros(input.dtype, weight.size(0))
+    offset = offset.where(offset.apply("Abs") < _FAR, -_FAR)  # ONNX does not say what NaN and inf read
     return input.graph.op(
         "DeformConv",
         *(x for x in (input, weight, offset, bias, mask) if x),

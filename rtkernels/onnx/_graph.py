@@ -2,6 +2,10 @@
 
 Writing for the model's own opset spares `convert` and the exporters a version conversion of the whole
 model, which is the step that fails most often.
+
+Users convert finished files to float16, which turns every float32 here into float16. So counts and indices
+stay integers, no product of two lengths is formed in float32, and no test relies on two floats being equal
+after different nodes.
 """
 
 from __future__ import annotations
@@ -76,14 +80,22 @@ class Value:
         return self.graph.op("Where", condition, self, otherwise, dtype=self.dtype)
 
     def at_least(self, bound: Any) -> Value:
-        if self.dtype.startswith("int") and self.graph.opset < 12:
-            return self.where(self > bound, bound)
-        return self.graph.op("Max", self, self.graph.value(bound, self.dtype))
+        bound = self.graph.value(bound, self.dtype)
+        return self.graph.op("Max", self, bound) if self._has_min_max() else bound.where(self < bound, self)
 
     def at_most(self, bound: Any) -> Value:
-        if self.dtype.startswith("int") and self.graph.opset < 12:
-            return self.where(self < bound, bound)
-        return self.graph.op("Min", self, self.graph.value(bound, self.dtype))
+        bound = self.graph.value(bound, self.dtype)
+        return self.graph.op("Min", self, bound) if self._has_min_max() else bound.where(self > bound, self)
+
+    def clip(self, low: Any, high: Any) -> Value:
+        """Between two scalars. What NaN gives is up to the runtime."""
+        if self.dtype != "float32":  # Clip's only type in older runtimes
+            return self.at_least(low).at_most(high)
+        return self.graph.op("Clip", self, *(self.graph.value(bound, self.dtype) for bound in (low, high)))
+
+    def _has_min_max(self) -> bool:
+        # ONNX Runtime's float16 converter keeps Min and Max in float32, and breaks a Loop that holds one.
+        return self.graph.opset >= 12 if self.dtype.startswith("int") else self.dtype != "float32"
 
     def is_finite(self) -> Value:
         return self.apply("Abs") < np.inf
@@ -270,7 +282,11 @@ class Graph:
 
     def loop_sum(self, trips: Value, start: Value, body: Callable[[Value], Value]) -> Value:
         """`start` plus `body(0)` to `body(trips - 1)`."""
-        return self._loop(trips, [start], lambda trip, total: (None, total + body(trip)))
+        if self.form != "tensorrt":
+            return self._loop(trips, [start], lambda trip, total: (None, total + body(trip)))
+        # There a trip count may not depend on float data, but a condition may. `trips` must be 1 or more.
+        most = self.value(2**31 - 1)
+        return self._loop(most, [start], lambda trip, total: (trip + 1 < trips, total + body(trip)))
 
     def loop_while(self, most: Value, start: Value, body: Callable[[Value], tuple[Value, Value]]) -> Value:
         """The last state. `body(state)` gives whether to go on, and a state of the same shape."""

@@ -135,7 +135,7 @@ def _all_pairs(rows: Value, scores: Value, threshold: float, labels: Value | Non
     beats = better & _exceeds(overlap(boxes.unsqueeze(1), boxes.unsqueeze(0)), threshold, "float32")
     if labels is not None:
         beats = beats & labels.unsqueeze(1).equals(labels)
-    order = unpermute(places, better.cast("float32").sum(axis=0).cast("int64"))
+    order = unpermute(places, better.cast("int32").sum(axis=0).cast("int64"))
     return order.take((_settle(beats.cast("float32")).take(order) > 0).nonzero())
 
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from rtkernels.onnx._graph import Value
 
 OP_TYPE = "MMCVRoIAlignRotated"
+_TENSORRT_BLOCK = 4  # samples of every bin in one trip
+_BLOCKS_PER_GROUP = 32
 
 
 class _Axis(NamedTuple):
@@ -64,7 +66,8 @@ def roi_align(features: Sequence[Value], rois: Value, pooling: Pooling) -> Value
 
 def _level_of(rois: Value, pooling: Pooling) -> Value:
     # Thresholds stand in for floor(log2(...)), which a quotient of logarithms gets wrong at powers of two.
-    size = (rois.take(3, axis=1) * rois.take(4, axis=1)).apply("Sqrt") / pooling.finest_scale + 1e-6
+    width, height = (rois.take(column, axis=1) / 64 for column in (3, 4))  # exact, and the area fits float16
+    size = (width * height).apply("Sqrt") / (pooling.finest_scale / 64) + 1e-6
     level = rois.graph.zeros("int64", rois.size(0))
     for coarser in range(1, len(pooling.scales)):
         level = level + ((size > 2**coarser) | size.equals(2**coarser)).cast("int64")
@@ -115,8 +118,7 @@ def _standard_nodes(features: list[Value], rois: Value, pooling: Pooling) -> Val
         means = in_pieces(count, channels * 16, lambda rows: _sum_all_samples(table, pick(rows)))
     else:
         # A piece takes as many samples as its largest bin has, so bins of a size go together.
-        inputs = [bins.samples.cast("float32"), count.unsqueeze(0)]
-        _, order = graph.multi_op("TopK", inputs, ["float32", "int64"])
+        _, order = graph.multi_op("TopK", [bins.samples, count.unsqueeze(0)], ["int64", "int64"])
         means = in_pieces(count, channels * 16, lambda rows: _sum_all_samples(table, pick(order.take(rows))))
         means = unpermute(means, order)
     return means.reshape(rois.size(0), pooling.height, pooling.width, channels).transpose(0, 3, 1, 2)
@@ -137,7 +139,7 @@ def _bins(features: list[Value], rois: Value, pooling: Pooling) -> _Bins:
     areas = heights * widths
     level_rows = (areas * batch).sums_before() + 1
     table_row = level_rows.take(level) + image.cast("int64") * areas.take(level)
-    map_height, map_width = heights.take(level).cast(dtype), widths.take(level).cast(dtype)
+    map_height, map_width = heights.take(level), widths.take(level)
 
     scale = graph.value(list(pooling.scales), dtype).take(level)
     x, y, width, height = x * scale, y * scale, width * scale, height * scale
@@ -151,8 +153,8 @@ def _bins(features: list[Value], rois: Value, pooling: Pooling) -> _Bins:
     cos = (math.pi / 2 - angle).apply("Sin") if dtype == "float64" else angle.apply("Cos")
 
     # The map as the box sees it: the middle and the half extent of its shadow on each of the box's axes.
-    to_x, to_y = (map_width - 1) * 0.5 - x, (map_height - 1) * 0.5 - y
-    reach_x, reach_y = map_width * 0.5 + 2, map_height * 0.5 + 2
+    half_x, half_y = map_width.cast(dtype) * 0.5, map_height.cast(dtype) * 0.5
+    to_x, to_y, reach_x, reach_y = half_x - 0.5 - x, half_y - 0.5 - y, half_x + 2, half_y + 2
     abs_cos, abs_sin = cos.apply("Abs"), sin.apply("Abs")
     u_shadow = to_x * cos - to_y * sin, reach_x * abs_cos + reach_y * abs_sin
     v_shadow = to_x * sin + to_y * cos, reach_x * abs_sin + reach_y * abs_cos
@@ -165,9 +167,9 @@ def _bins(features: list[Value], rois: Value, pooling: Pooling) -> _Bins:
         *(u.start, u.first, u.step, u_count.at_least(1)),
         *(v.start, v.first, v.step),
         u_count * v.samples.cast("int64") * readable,
-        *(x, y, cos, sin, map_height, map_width),
-        table_row.cast("int32"),
-        (1 / (u_grid * v_grid)).where(sound, math.nan),
+        *(x, y, cos, sin),
+        *(map_height.cast("int32"), map_width.cast("int32"), table_row.cast("int32")),
+        (1 / u_grid / v_grid).where(sound, math.nan),
     )
     shape = graph.vector([rois.size(0), pooling.height, pooling.width])
     return _Bins(*(graph.op("Expand", field, shape).ravel() for field in per_box))
@@ -196,15 +198,29 @@ def _axis(
 def _sum_all_samples(table: Value, bins: _Bins) -> Value:
     """Bins with differing numbers of samples. With Loop, they are summed a block of samples at a time."""
     graph = table.graph
-    most = graph.concat([bins.samples, graph.value([1])]).cast("float32").apply("ReduceMax", keepdims=0)
-    most = most.cast("int64")
-    if graph.unrolled:
-        return _sum_samples(table, bins, graph.arange(most))
     count, channels = bins.samples.size(0), table.size(1)
-    blocks = ceil_div(most, (GATHER_BUDGET / (count * channels * 4).at_least(1)).at_least(4))
-    length = ceil_div(most, blocks)
+    most = graph.concat([bins.samples, graph.value([1])]).at_most(2**31 - 1).cast("int32")
+    most = most.apply("ReduceMax", keepdims=0).cast("int64")
+    if graph.form == "no-loop":
+        return _sum_samples(table, bins, graph.arange(most))
+    if graph.form == "tensorrt":  # where no size may depend on the boxes
+        length = graph.value(_TENSORRT_BLOCK)
+        blocks = ceil_div(most, length)
+    else:
+        blocks = ceil_div(most, (GATHER_BUDGET / (count * channels * 4).at_least(1)).at_least(4))
+        length = ceil_div(most, blocks)
     numbers, nothing = graph.arange(length), graph.zeros(table.dtype, count, channels)
-    return graph.loop_sum(blocks, nothing, lambda block: _sum_samples(table, bins, numbers + block * length))
+
+    def group(number: Value) -> Value:
+        first = number * _BLOCKS_PER_GROUP
+        return graph.loop_sum(
+            (blocks - first).at_most(_BLOCKS_PER_GROUP),
+            nothing,
+            lambda block: _sum_samples(table, bins, numbers + (first + block) * length),
+        )
+
+    # In groups, because one running sum in float16 stops growing after about a thousand terms.
+    return graph.loop_sum(ceil_div(blocks, _BLOCKS_PER_GROUP), nothing, group)
 
 
 def _sum_samples(table: Value, bins: _Bins, numbers: Value) -> Value:
@@ -216,18 +232,16 @@ def _sum_samples(table: Value, bins: _Bins, numbers: Value) -> Value:
     column, x_share, x_inside = _neighbours(bins.x + u * bins.cos + v * bins.sin, bins.map_width)
     row, y_share, y_inside = _neighbours(bins.y - u * bins.sin + v * bins.cos, bins.map_height)
     counted = (x_inside & y_inside & (numbers < bins.samples)).cast("int32")
-    rows = corner_grid(
-        (bins.table_row + row * bins.map_width.cast("int32")) * counted, column * counted, "Add"
-    )
+    rows = corner_grid((bins.table_row + row * bins.map_width) * counted, column * counted, "Add")
     return weighted_rows(table, rows, corner_grid(y_share * bins.weight, x_share, "Mul"))
 
 
 def _neighbours(position: Value, size: Value) -> tuple[Value, Value, Value]:
     """The two pixels around each position along one axis, their shares, and whether the sample counts."""
-    graph, last = position.graph, size - 1
-    inside = position.at_least(-1).at_most(size).equals(position)
-    position = position.where(inside, 0).at_most(last).at_least(0)
+    graph, end = position.graph, size.cast(position.dtype)
+    inside = position.is_finite() & ~((position < -1) | (position > end))
+    position = position.where(inside & (position > 0), 0).at_most(end - 1)
     below = position.apply("Floor")
-    fraction = position - below
-    index = graph.stack([below, (below + 1).at_most(last)]).cast("int32")
+    fraction, pixel = position - below, below.cast("int32")
+    index = graph.stack([pixel, pixel + 1]).at_most(size - 1)
     return index, graph.stack([1 - fraction, fraction]), inside

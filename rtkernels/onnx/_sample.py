@@ -34,7 +34,7 @@ def _taps(position: Value, size: Value, method: str, border: str) -> tuple[Value
         index = graph.op("Mod", index, size if border == "wrap" else period)
         index = index if border == "wrap" else index.at_most(period - 1 - index)
     else:
-        index = below.at_least(-4).at_most((size + 4).cast(below.dtype)).cast("int32") + steps
+        index = below.clip(-4, (size + 4).cast(below.dtype)).cast("int32") + steps
     inside = index.at_least(0).at_most(size - 1)
     counts = index.equals(inside if border == "zeros" else index) & finite
     return inside, counts.cast("int32"), shares

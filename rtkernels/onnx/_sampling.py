@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 GATHER_BUDGET = 1 << 20
 # Without Loop the outputs are cut into this many pieces, each with its own copy of the nodes.
 _UNROLLED_PIECES = 8
+_MOST_PIXELS = 2**31 - 2  # rows are numbered in 32 bits
 
 
 def working_dtype(*values: Value) -> str:
@@ -37,8 +38,10 @@ def ceil_div(count: Value, step: Value | int) -> Value:
 
 def pixel_table(pixels: Sequence[Value]) -> Value:
     """Matrices `[pixels, channels]` one after another, from row 1 on."""
-    first = pixels[0]
-    return first.graph.concat([first.graph.zeros(first.dtype, 1, first.size(1)), *pixels])
+    first, graph = pixels[0], pixels[0].graph
+    too_many = graph.vector([matrix.size(0) for matrix in pixels]).sum() > _MOST_PIXELS
+    one = graph.zero_unless(too_many, "too_many_pixels_for_32_bit_indices") + 1
+    return graph.concat([graph.zeros(first.dtype, one, first.size(1)), *pixels])
 
 
 def weighted_rows(table: Value, rows: Value, weights: Value) -> Value:

@@ -6,7 +6,8 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from example_calls import as_module, assert_close, every_example, forward_only, resized
+from example_calls import as_module, assert_close, every_example, forward_only, one_per_operator, resized
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from runtimes import RUNTIMES
 
 import rtkernels
@@ -35,6 +36,8 @@ TENSORRT_TAKES = """
     Gather Greater Identity Less Loop MatMul Max Min Mod Mul NonZero Not Or Range ReduceMax ReduceProd
     ReduceSum Reshape ScatterElements Shape Sin Size Slice Softmax Sqrt Squeeze Sub Transpose Unsqueeze Where
 """
+# The inputs that decide a result's size.
+SIZE_INPUTS = {"Range": (0, 1, 2), "Reshape": (1,), "Expand": (1,), "ConstantOfShape": (0,), "Slice": (1, 2)}
 PLUGIN = "MultiscaleDeformableAttnPlugin_TRT"
 
 
@@ -113,6 +116,16 @@ def test_custom_nodes_run_in_our_library_and_convert(case, form, opset, tmp_path
         assert_runs(RUNTIMES["onnxruntime"], path, other)
 
 
+def inputs_that_decide_sizes(graph):
+    """TensorRT's shape tensors: as a network's inputs they must be integers, of a small, fixed shape."""
+    needed = set()
+    for node in reversed(list(all_nodes(graph))):
+        needed.update(node.input[i] for i in (SIZE_INPUTS | {"Loop": (0,)}).get(node.op_type, ()))
+        if needed.intersection(node.output) and node.op_type not in ("Shape", "Size", "NonZero"):
+            needed.update(node.input)
+    return [x for x in graph.input if x.name in needed]
+
+
 @every_example
 def test_tensorrts_form_has_only_what_its_parser_takes(case, tmp_path):
     first, other = sizes(case)
@@ -123,10 +136,37 @@ def test_tensorrts_form_has_only_what_its_parser_takes(case, tmp_path):
     assert not any(
         node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.DOUBLE for node in nodes
     )
+    assert not inputs_that_decide_sizes(model.graph)
     for loop in (node for node in nodes if node.op_type == "Loop"):
         assert len(loop.output) == len(loop.input) - 2  # it stacks nothing
         assert "NonZero" not in {node.op_type for node in all_nodes(loop.attribute[0].g)}
     assert_runs(with_our_library, path, other)
+
+
+def assert_survives_float16(case, tmp_path, form, dynamo=False, opset=None):
+    first, other = sizes(case)
+    if not (model := export(first, other, path := tmp_path / "model.onnx", form, dynamo, opset)):
+        return
+    onnx.save(convert_float_to_float16(model, keep_io_types=True), path)
+    rounded = other.map(lambda x: x.half().to(x.dtype))
+    feeds = {x.name: rounded.tensors()[int(x.name[1:])].numpy() for x in model.graph.input}
+    for found, right in zip(with_our_library(path)(feeds), listed(verifier.oracle(rounded)), strict=True):
+        # Coordinates of these sizes are off by up to a hundredth of a pixel, on maps of white noise.
+        bound = 0.02 * right.abs().max().item() if right.is_floating_point() else 0
+        torch.testing.assert_close(torch.tensor(found).to(right.dtype), right, rtol=0, atol=bound)
+
+
+@every_example
+@pytest.mark.parametrize(
+    ("form", "opset"), [("standard", 11), ("no-loop", 17), ("mmdeploy", 17), ("tensorrt", 19)]
+)
+def test_every_form_survives_a_conversion_to_float16(case, form, opset, tmp_path):
+    assert_survives_float16(case, tmp_path, form, opset=opset)
+
+
+@one_per_operator
+def test_the_default_exporters_file_survives_it_too(case, tmp_path):
+    assert_survives_float16(case, tmp_path, "standard", dynamo=True)
 
 
 def one_of_each(name):

@@ -224,6 +224,40 @@ def test_discrete_locations_that_are_not_finite_are_outside(tmp_path):
     assert_close(result, oracle(model, *inputs.values()))
 
 
+class Convolution(torch.nn.Module):
+    def forward(self, input, offset, weight):
+        return [rtkernels.deform_conv2d(input, offset, weight, padding=1)]
+
+
+@pytest.mark.parametrize("opset", [18, 19])
+def test_offsets_that_are_not_finite_read_nothing(tmp_path, opset):
+    torch.manual_seed(0)
+    inputs = {
+        "input": torch.randn(1, 2, 5, 6),
+        "offset": torch.randn(1, 18, 5, 6),
+        "weight": torch.randn(3, 2, 3, 3),
+    }
+    export(Convolution(), inputs, tmp_path / "model.onnx", {}, dynamo=False, opset_version=opset)
+    inputs["offset"].view(-1)[::37][:5] = torch.tensor([np.nan, np.inf, -np.inf, 3e38, -1e20])
+    assert_same_results(session(tmp_path / "model.onnx"), Convolution(), inputs)
+
+
+class AtAThird(torch.nn.Module):
+    def forward(self, fine, rois):
+        return [
+            rtkernels.multi_level_roi_align_rotated(
+                [fine, fine], rois, 2, [1 / 3, 1 / 7], 2, finest_scale=3.3
+            )
+        ]
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_a_float64_model_keeps_its_scales_unrounded(tmp_path, dynamo):
+    inputs = {name: make_inputs()[name].double() for name in ("fine", "rois")}
+    export(AtAThird(), inputs, tmp_path / "model.onnx", {}, dynamo)
+    assert_same_results(session(tmp_path / "model.onnx"), AtAThird(), inputs)
+
+
 class OneLevel(torch.nn.Module):
     def forward(self, fine, locations, weights):
         value = torch.stack(fine.flatten(2).transpose(1, 2).split(CHANNELS, 2), 2)
@@ -257,7 +291,7 @@ def test_tensorrts_plugin_gets_the_types_and_shapes_that_its_source_asserts(tmp_
     model = onnx.load(path)
     (node,) = (node for node in model.graph.node if node.domain)
     assert node.op_type == "MultiscaleDeformableAttnPlugin_TRT"
-    assert {a.name: a.s for a in node.attribute} == {"plugin_version": b"1", "plugin_namespace": b""}
+    assert {a.name: a.s for a in node.attribute} == {"plugin_version": b"2", "plugin_namespace": b""}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (*node.input, *node.output))
     result, *around = session(model, native=True).run(None, {name: x.numpy() for name, x in inputs.items()})
     assert_close(result, oracle(Sampler(), *inputs.values()))

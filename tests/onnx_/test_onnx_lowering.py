@@ -103,6 +103,17 @@ def test_levels_that_overrun_the_values_stop_the_run(lower):
         lower(case)(case)
 
 
+@pytest.mark.parametrize("make", [attention_case, roi_case])
+def test_more_pixels_than_can_be_indexed_stop_the_run(lower, monkeypatch, make):
+    case = make(batch=2)
+    values = next(iter(case.feeds.values()))
+    monkeypatch.setattr(_sampling, "_MOST_PIXELS", values.size // (8 if make is attention_case else 5))
+    run = lower(case)
+    assert_close(run(case), case.expected())
+    with pytest.raises(Exception, match="too_many_pixels"):
+        run(make(batch=3))
+
+
 @pytest.mark.parametrize("ratio", [0, 2])
 def test_a_bad_roi_gives_nan_in_its_row_alone(lower, ratio):
     case = roi_case(sampling_ratio=ratio)

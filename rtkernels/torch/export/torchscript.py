@@ -32,6 +32,8 @@ def translate(operator: Operator, context: Any, arguments: Sequence[Any]) -> Any
         node = argument.node()
         if node.mustBeNone():
             return None
+        if traced and traced.node().kind() == "prim::Constant" and str(traced.type()) == "List[float]":
+            return traced.toIValue()  # the exporter has rounded its own copy to float32
         if node.kind() == "prim::ListConstruct":
             return [enter(item, is_tensor) for item in node.inputs()]
         if node.kind() == "onnx::Constant" and not is_tensor:
