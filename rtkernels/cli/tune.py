@@ -157,7 +157,7 @@ def run(args: argparse.Namespace) -> int:
             raise CommandError("--reset removes the whole tuning, so it takes no workloads or --dtype")
         print(f"{'Removed' if tuning_file.reset() else 'There is no tuning at'} {tuning_file.path()}")
         return 0
-    except tuning_file.OtherFormatError as error:
+    except tuning_file.UnreadableError as error:
         raise CommandError(str(error)) from None
     except OSError as error:
         remedy = "Set RTKERNELS_TUNING to a file that can be written."

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from rtkernels.runtime.route import Overrides
 FORMAT = 1
 _LOCK_SECONDS = 60
 _MOST_SHOWN = 3  # problems in a warning
+_STALE = "stale, since its kernels' source has changed"
 
 Key = tuple[str, str]  # an operator's name, and its specialisation
 
@@ -32,8 +34,8 @@ class Entry(NamedTuple):
     speed_up: float
 
 
-class OtherFormatError(ValueError):
-    """The file is another release's or another program's, so it is neither read nor written."""
+class UnreadableError(ValueError):
+    """The file is damaged, or another release's or program's. A save would lose what it holds."""
 
 
 _in_use: dict[str, dict[Key, Overrides]] = {}  # by backend and device
@@ -63,18 +65,28 @@ def digests(names: Iterable[str]) -> dict[str, str]:
     return {name: _digest(name) for name in sorted({*names} & source.paths().keys())}
 
 
-def _stored() -> list[Any]:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"an object has {Counter(name for name, _ in pairs).most_common(1)[0][0]!r} twice")
+    return found
+
+
+def _stored() -> dict[str, Any]:
     try:
-        content = json.loads(path().read_bytes())
+        text = path().read_bytes()
     except (FileNotFoundError, NotADirectoryError):
-        return []
-    except RecursionError as error:
-        raise ValueError(error) from None
+        text = b""
+    if not text.strip():
+        return {"format": FORMAT, "entries": []}
+    try:
+        content = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise UnreadableError(f"it is not valid JSON: {error}") from None
     if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
-        raise OtherFormatError(f"it has format {content['format']!r:.20}, and this release reads {FORMAT}")
+        raise UnreadableError(f"it has format {content['format']!r:.20}, and this release reads {FORMAT}")
     if not (isinstance(content, dict) and "format" in content and isinstance(content.get("entries"), list)):
-        raise OtherFormatError('it is no tuning file, for it lacks "format" or "entries"')
-    return content["entries"]
+        raise UnreadableError('it is no tuning file, for it lacks "format" or "entries"')
+    return content
 
 
 def _parsed(stored: Any) -> Entry | None:
@@ -87,7 +99,7 @@ def _objection(entry: Entry, operators: Collection[str]) -> str:
     if entry.operator not in operators:
         return "unknown operator"
     if digests(entry.sources) != entry.sources:
-        return "stale, since its kernels' source has changed"
+        return _STALE
     if unknown := entry.launch.keys() - LAUNCH.keys():
         return f"unknown launch parameter {min(unknown)!r}"
     try:
@@ -101,7 +113,7 @@ def read(card: str, operators: Collection[str]) -> tuple[list[Entry], str]:
     """This card's usable entries, and a complaint about whatever had to be passed over."""
     entries, problems = [], []
     try:
-        stored = _stored()
+        stored = _stored()["entries"]
     except (OSError, ValueError) as error:
         stored, problems = [], [f"the whole file, which cannot be read ({error})"]
     for number, entry in enumerate(map(_parsed, stored), 1):
@@ -111,12 +123,14 @@ def read(card: str, operators: Collection[str]) -> tuple[list[Entry], str]:
             problems.append(f"entry {number}, for {entry.operator} ({objection})")
         elif entry.card == card:
             entries.append(entry)
+    entries.sort(key=lambda entry: entry[:3])
     if not problems:
         return entries, ""
     more = [f"and {len(problems) - _MOST_SHOWN} more"] * (len(problems) > _MOST_SHOWN)
     return entries, (
         f"In {path()}, rtkernels passes over {'; '.join(problems[:_MOST_SHOWN] + more)}. The defaults take "
-        "their place. Run `rtkernels tune` again, or `rtkernels tune --reset`."
+        "their place. `rtkernels tune` replaces stale entries. Mend anything else in the file, or remove all "
+        "with `rtkernels tune --reset`."
     )
 
 
@@ -152,23 +166,26 @@ def _lock() -> Any:
 
 
 def save(card: str, entries: Sequence[Entry], operators: Collection[str]) -> None:
-    """Each replaces the entry of its key; one with no `launch` only removes it. Unusable entries go too."""
-    replaced = {(entry.operator, entry.specialisation) for entry in entries}
+    """Each replaces the entry of its key, and one with no `launch` only removes it.
 
-    def stays(old: Entry) -> bool:
-        is_current = (old.operator, old.specialisation) not in replaced
-        return old.card != card or (is_current and not _objection(old, operators))
+    This card's stale entries go too. All else stays as it was written, even what cannot be understood.
+    """
+    replaced = [(card, entry.operator, entry.specialisation) for entry in entries]
+
+    def goes(stored: Any) -> bool:
+        if isinstance(stored, dict) and tuple(map(stored.get, Entry._fields[:3])) in replaced:
+            return True
+        old = _parsed(stored)
+        return old is not None and old.card == card and _objection(old, operators) == _STALE
 
     with _lock():  # or of two processes that save at once, one would lose its entries
         try:
-            stored = _stored()
-        except OtherFormatError as error:
-            remedy = "Set RTKERNELS_TUNING to another file, or remove this one with `rtkernels tune --reset`."
-            raise OtherFormatError(f"{path()} was left as it is: {error}. {remedy}") from None
-        except ValueError:
-            stored = []
-        kept = [*filter(stays, filter(None, map(_parsed, stored))), *(x for x in entries if x.launch)]
-        content = {"format": FORMAT, "entries": [x._asdict() for x in sorted(kept, key=lambda x: x[:3])]}
+            content = _stored()
+        except UnreadableError as error:
+            remedy = "Mend it, set RTKERNELS_TUNING to another file, or remove it: `rtkernels tune --reset`."
+            raise UnreadableError(f"{path()} was left as it is, since {error}. {remedy}") from None
+        kept = [stored for stored in content["entries"] if not goes(stored)]
+        content["entries"] = kept + [entry._asdict() for entry in entries if entry.launch]
         files.write_whole(path(), f"{json.dumps(content, indent=1)}\n".encode())
     forget()
 

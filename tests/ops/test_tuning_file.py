@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -88,13 +87,14 @@ def test_a_replay_does_not_outlive_its_tuning(tuning_path):
         (7, "damaged"),
     ],
 )
-def test_a_bad_entry_is_passed_over_with_one_warning_and_goes_at_the_next_save(tuning_path, bad, words):
+def test_a_bad_entry_is_passed_over_with_one_warning_and_only_a_stale_one_is_dropped(tuning_path, bad, words):
     write(tuning_path, *[bad] * 5, GOOD)
     with pytest.warns(RuntimeWarning, match=f"{words}.*and 2 more") as caught:
         assert [threads(4), threads(), threads(4, boxes=2)] == [256, 64, 256]
     assert len(caught) == 1
+    before = json.loads(tuning_path.read_text())["entries"]
     save()
-    assert json.loads(tuning_path.read_text())["entries"] == [GOOD._asdict()]
+    assert json.loads(tuning_path.read_text())["entries"] == (before[-1:] if words == "stale" else before)
 
 
 def test_an_edit_to_a_header_makes_an_entry_stale(tuning_path, monkeypatch):
@@ -106,17 +106,45 @@ def test_an_edit_to_a_header_makes_an_entry_stale(tuning_path, monkeypatch):
     assert not entries and "stale" in complaint
 
 
-@pytest.mark.parametrize("content", [b"", b'{"format": 1, "entr', b"\xff\x00\xfe"])
-def test_a_damaged_file_is_passed_over_and_replaced(tuning_path, content):
+@pytest.mark.parametrize(
+    "content",
+    [
+        b'{"format": 1, "entr',
+        b"\xff\x00\xfe",
+        b'{"format": 1, "entries": [7,]}',
+        b'{"format": 1, "entries": [7], "entries": []}',
+    ],
+)
+def test_a_damaged_file_is_passed_over_and_left_alone(tuning_path, content):
     write(tuning_path)
     tuning_path.write_bytes(content)
     with pytest.warns(RuntimeWarning, match="the whole file") as caught:
         assert [threads(), threads(4)] == [256, 256]
     assert len(caught) == 1
+    with pytest.raises(ValueError, match="not valid JSON"):
+        save(GOOD)
+    assert tuning_path.read_bytes() == content
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_empty_file_has_nothing_to_lose(tuning_path):
+    write(tuning_path)
+    tuning_path.write_bytes(b"\n")
+    assert threads() == 256
     save(GOOD)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert threads() == 64
+    assert threads() == 64
+
+
+def test_a_save_keeps_hand_edits_and_replaces_a_damaged_entry_of_its_own_key(tuning_path):
+    edited = [
+        GOOD._replace(card="another")._asdict() | {"note": "for the demo"},
+        GOOD._replace(card="a third", speed_up="1,5")._asdict(),
+    ]
+    write(tuning_path)
+    content = {"format": 1, "note": "mine", "entries": [*edited, GOOD._replace(launch=None)._asdict()]}
+    tuning_path.write_text(json.dumps(content))
+    save(GOOD)
+    assert json.loads(tuning_path.read_text()) == content | {"entries": [*edited, GOOD._asdict()]}
 
 
 @pytest.mark.parametrize(
