@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rtkernels.lab._candidate import Candidate
+from rtkernels.lab._coverage import Coverage
 from rtkernels.lab._display import Table, Tabular, progress
 from rtkernels.lab._function import Function
 from rtkernels.lab._inputs import Generated, Given, workloads_for
@@ -33,9 +33,10 @@ class _Stage(NamedTuple):
 
 @dataclass(repr=False)
 class Report(Tabular):
-    """True unless a case failed. Then `failure` has the `kind`, `message` and `inputs` of the smallest.
+    """True only if the user's code ran and passed.
 
-    `checked` is false if the emulator lacks something that the kernel uses, and there is no GPU to run it.
+    If a case failed, `failure` has the `kind`, `message` and `inputs` of the smallest. `checked` is false if
+    none failed, but some of the code never ran: no case reaches it, or it needs a GPU and there is none.
     """
 
     name: str
@@ -45,7 +46,7 @@ class Report(Tabular):
     _remarks: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return self.failure is None
+        return self.failure is None and self.checked
 
     def _table(self) -> Table:
         def cell(outcomes: list[str]) -> str:
@@ -61,7 +62,7 @@ class Report(Tabular):
             [topic, *(cell(stage.get(topic, [])) for stage in self._outcomes.values())] for topic in topics
         ]
         footnote = "\n".join([*([str(self.failure)] if self.failure else []), *self._remarks])
-        verdict = "FAILS" if not self else "passes" if self.checked else "is not checked"
+        verdict = "FAILS" if self.failure else "passes" if self.checked else "is not checked"
         return Table(f"{self.name} {verdict}", ["", *self._outcomes], rows, footnote)
 
 
@@ -75,14 +76,17 @@ def _bounds_checked(function: Any) -> Any:
     return numba.njit(**options | {"parallel": False, "boundscheck": True})(function.py_func)
 
 
-def _stages(candidate: Candidate, remarks: list[str]) -> list[_Stage]:
+def _stages(candidate: Candidate, remarks: list[str], coverage: Coverage) -> list[_Stage]:
     """The checked ways of running come first, so that a faulty kernel never reaches a GPU."""
     given, stages = candidate.given, []
     is_variant = isinstance(given, Variant)
     has_cuda = given._changes_cuda or not given._cpu_passes if is_variant else candidate.ours
+    if is_variant:
+        coverage.expect(given._changes)
     if is_variant and given._cpu_passes:
         checked = given._changed(
-            forward=_bounds_checked(given._forward), backward=_bounds_checked(given._backward)
+            forward=coverage.expect_call("forward", _bounds_checked(given._forward)),
+            backward=coverage.expect_call("backward", _bounds_checked(given._backward)),
         )
         parallel = any(
             getattr(f, "targetoptions", {}).get("parallel") for f in (given._forward, given._backward)
@@ -101,23 +105,26 @@ def _stages(candidate: Candidate, remarks: list[str]) -> list[_Stage]:
     return stages
 
 
-def _run_case(stage: _Stage, case: Case, tolerance: float | None) -> Failure | None:
+def _run_case(stage: _Stage, case: Case, tolerance: float | None, coverage: Coverage) -> Failure | None:
     call = case.call()
-    verifier = Verifier(
-        stage.backend, stage.candidate.function(call), stage.candidate.oracle(call), tolerance
-    )
+    answers: dict[Case, list[torch.Tensor]] = {}
+    function, oracle = stage.candidate.function(call), stage.candidate.oracle(call)
+    verifier = Verifier(stage.backend, function, oracle, tolerance, answers=answers)
     failure = verifier.run(case)
     if failure and stage.races_only:
         return replace(failure, kind="race", message=f"{failure.message}, though it is right on one thread")
-    return failure and verifier.shrink(failure)
+    if failure:
+        return replace(verifier, answers=None).shrink(failure)
+    coverage.has_results |= any(x.numel() for x in answers[case][:1])
+    return None
 
 
 def examine(
     candidate: Candidate, cases: Sequence[Case], tolerance: float | None = None, gradients: bool = True
 ) -> Report:
     """Stops at the first failure."""
-    report = Report(candidate.name)
-    stages, plan = _stages(candidate, report._remarks), []
+    report, coverage = Report(candidate.name), Coverage()
+    stages, plan = _stages(candidate, report._remarks, coverage), []
     crowded = [case for record in candidate.records for case in record.kernels.contention]
     for stage in stages:
         on_host = stage.backend == "cpu" and any(other.races_only for other in stages)
@@ -130,13 +137,17 @@ def examine(
     if not plan:
         raise ValueError(f"none of the cases suits both {candidate.name} and its reference")
     emulated = True
-    with route.choose("auto", ""), progress(plan, f"checking {candidate.name}") as steps:
+    with (
+        route.choose("auto", ""),
+        coverage.watching_launches(),
+        progress(plan, f"checking {candidate.name}") as steps,
+    ):
         for stage, case, outcomes, slot in steps:
             if stage.backend == "emulator" and not emulated:
                 outcomes[slot] = "not checked"
                 continue
             try:
-                report.failure = _run_case(stage, case, tolerance)
+                report.failure = _run_case(stage, case, tolerance, coverage)
             except Exception as error:
                 if case.topic != "empty inputs":
                     raise
@@ -151,6 +162,15 @@ def examine(
             outcomes[slot] = "failed" if report.failure else "passed"
             if report.failure:
                 break
+    if report and (missed := coverage.missed()):
+        report.checked = False
+        report._remarks.append(
+            f"No case ran {', '.join(missed)}. Give inputs that need it or, for a kernel that is off by "
+            "default, turn on its switch in `launch`."
+        )
+    elif report and not coverage.has_results:
+        report.checked = False
+        report._remarks.append("Every result was empty, so nothing was compared.")
     return report
 
 
@@ -185,7 +205,8 @@ def check(
         tolerance: the error allowed, as a share of the largest result.
 
     Returns:
-        A report, which is true unless a case failed. A faulty kernel is a failure in it, not an exception.
+        A report, which is true only if the code ran and passed. A faulty kernel is a failure in it, not an
+        exception.
     """
     candidate = Candidate(variant, reference)
     if not candidate.records and (reference is None or inputs is None):
@@ -200,7 +221,4 @@ def check(
     else:
         workloads = workloads_for(inputs, candidate.records, candidate.operator)
         cases = [Given(topic=label, given=call) for label, calls in workloads.items() for call in calls]
-    report = examine(candidate, cases, tolerance)
-    if not report.checked:  # or `assert report` in a script would pass in silence
-        warnings.warn(f"{report.name} is not checked: it needs a GPU. Its report says why.", stacklevel=2)
-    return report
+    return examine(candidate, cases, tolerance)

@@ -35,12 +35,14 @@ class Row:
     sectors: int | None = None  # these three are summed over its launches
     atomics: int | None = None
     bank_conflicts: int | None = None
-    checked: bool = True  # false if the emulator lacks something that it uses
+    checked: bool = True  # false if some of its code never ran in the check
 
     def _verdict(self) -> str:
         if self.problem:
             return f"rejected: {self.problem.partition(':')[0]}"
-        return "right, not timed" * self.emulated if self.checked else "not checked, not timed"
+        if not self.checked:
+            return "not checked" + ", not timed" * (self.milliseconds is None)
+        return "right, not timed" * self.emulated
 
 
 def _launch_of(contender: Any) -> Mapping[str, int]:

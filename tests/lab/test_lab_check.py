@@ -1,5 +1,7 @@
 """`check`, on variants that are broken on purpose."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from lab_helpers import ATTENTION, STORE, before_the_store, keep_cases, line_of
@@ -100,3 +102,37 @@ def test_samples_on_pixel_centres_are_not_mistaken_for_faults():
 def test_a_report_escapes_its_text():
     report = lab.check(lab.Variant("ms_deform_attn", name="<b>"), inputs=ATTENTION.call())
     assert "&lt;b&gt; passes" in report._repr_html_()
+
+
+def unchecked(report):
+    assert not report and not report.checked and report.failure is None and "is not checked" in repr(report)
+    return repr(report)
+
+
+def test_an_edited_file_passes_only_if_it_ran():
+    source = {"attention_scatter.cu": "// edited\n" + lab.source("attention_scatter.cu")}
+    idle = lab.Variant(rtkernels.ms_deform_attn, source)
+    assert "No case ran attention_scatter.cu" in unchecked(lab.check(idle, inputs=ATTENTION.call()))
+    hidden = lab.check(lambda *x: idle(*x), rtkernels.ms_deform_attn, ATTENTION.call())
+    assert "No case ran attention_scatter.cu" in unchecked(hidden)
+    used = lab.Variant(rtkernels.ms_deform_attn, source, launch={"attention_scatter": True})
+    for _ in range(3):  # the third would be a replay
+        assert (report := lab.check(used, inputs=ATTENTION.call())), report
+
+
+def test_a_macro_passes_only_if_a_kernel_that_ran_uses_it():
+    idle = lab.Variant(rtkernels.ms_deform_attn, macros={"OWNERS": "nonsense"})
+    assert "the code that uses OWNERS" in unchecked(lab.check(idle, inputs=ATTENTION.call()))
+
+
+def test_a_function_passes_only_if_it_was_called():
+    def wrong(value, shapes, locations, weights, out):
+        out[...] = 0
+
+    discrete = replace(ATTENTION.call(), kwargs={"method": "discrete"})  # which keeps the built-in kernel
+    report = lab.check(lab.Variant(rtkernels.ms_deform_attn, forward=wrong), inputs=discrete)
+    assert "No case ran the forward function" in unchecked(report)
+
+
+def test_empty_results_prove_nothing():
+    assert "Every result was empty" in unchecked(lab.check(lambda x: x.sin(), torch.cos, (torch.ones(0),)))

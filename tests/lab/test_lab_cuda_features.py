@@ -257,9 +257,8 @@ def test_what_the_emulator_lacks_is_named(what, monkeypatch):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would check it")
 def test_a_valid_kernel_that_cannot_be_emulated_is_not_checked():
     variant = lab.Variant("ms_deform_attn", before_the_store('asm("membar.gl;");'))
-    with pytest.warns(UserWarning, match="is not checked"):
-        report = lab.check(variant)
-    assert report and not report.checked and report.failure is None
+    report = lab.check(variant)
+    assert not report and not report.checked and report.failure is None
     assert "is not checked" in repr(report) and "lacks inline PTX" in repr(report)
     assert "pass" not in repr(report) and "FAILS" not in repr(report)
     assert "not checked, not timed" in repr(lab.bench(variant, inputs="rf-detr"))
