@@ -9,18 +9,9 @@ import tiny_transformers
 import torch
 import transformers
 from model_checks import assert_same_gradients, operator_calls
-from tiny_transformers import FAMILIES
-from torch.utils._pytree import tree_leaves
+from tiny_transformers import FAMILIES, FORMS, attention_layer, outputs
 
 from rtkernels.compat import patch
-
-# One family for each place where transformers keeps its sampling code.
-FORMS = ["deformable_detr", "mask2former", "rt_detr_v2", "d_fine"]
-
-
-def outputs(model, family):
-    result = model(**tiny_transformers.inputs(family))
-    return [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf) and leaf.is_floating_point()]
 
 
 def outputs_and_gradients(model, family):
@@ -101,19 +92,6 @@ def test_a_patched_model_copies_and_saves(family, tmp_path):
     reloaded = type(model).from_pretrained(tmp_path)
     assert kernel_calls(reloaded, family) == 0
     torch.testing.assert_close(outputs(reloaded, family), expected, rtol=1e-4, atol=1e-4)
-
-
-def attention_layer(family):
-    """One whole attention layer, and the arguments that the model gives it."""
-    model = tiny_transformers.build(family)
-    layer = next(layer for layer in model.modules() if hasattr(layer, "sampling_offsets"))
-    seen = []
-    with (
-        layer.register_forward_pre_hook(lambda _, *call: seen.append(call), with_kwargs=True),
-        torch.no_grad(),
-    ):
-        outputs(model, family)
-    return layer, *seen[0]
 
 
 @pytest.mark.parametrize("family", FORMS)
@@ -211,6 +189,16 @@ def test_a_hub_kernel_is_set_aside_until_undo():
     with patch(layer):
         torch.testing.assert_close(layer(*args, **kwargs), expected)
     assert layer.attn.forward is hub_kernel
+
+
+def test_an_optimiser_leaves_the_offsets_of_discrete_sampling_alone():
+    layer, args, kwargs = attention_layer("rt_detr_v2-discrete")
+    before = copy.deepcopy(layer.state_dict())
+    patch(layer)
+    layer(*args, **kwargs)[0].sum().backward()
+    torch.optim.AdamW(layer.parameters()).step()
+    moved = {name.partition(".")[0] for name, x in layer.state_dict().items() if not x.equal(before[name])}
+    assert moved == {"attention_weights", "value_proj", "output_proj"}
 
 
 def test_attentions_are_still_recorded():

@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
 from rtkernels.cli.suites.models import disturb_attention
 
@@ -187,6 +188,9 @@ FAMILIES = {
     "deimv2": ("Deimv2ForObjectDetection", _hybrid(decoder_n_points=[3, 6, 3]), 2),
 }
 
+# One family for each place where transformers keeps its sampling code.
+FORMS = ["deformable_detr", "mask2former", "rt_detr_v2", "d_fine"]
+
 
 def build(family):
     name, arguments, _ = FAMILIES[family]
@@ -220,3 +224,21 @@ def inputs(family):
             "classes_structure": torch.tensor([1, 1]),
         }
     return dict(pixel_values=pixels, **others)
+
+
+def outputs(model, family):
+    result = model(**inputs(family))
+    return [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf) and leaf.is_floating_point()]
+
+
+def attention_layer(family):
+    """One whole attention layer, and the arguments that the model gives it."""
+    model = build(family)
+    layer = next(layer for layer in model.modules() if hasattr(layer, "sampling_offsets"))
+    seen = []
+    with (
+        layer.register_forward_pre_hook(lambda _, *call: seen.append(call), with_kwargs=True),
+        torch.no_grad(),
+    ):
+        outputs(model, family)
+    return layer, *seen[0]

@@ -139,9 +139,9 @@ def _replacement(original: FunctionType, ours: Sampling) -> Sampling | None:
     theirs, known = (inspect.signature(function).parameters for function in (original, ours))
     positional = tuple(name for name, p in theirs.items() if p.kind <= p.POSITIONAL_OR_KEYWORD)
     defaults = {name: p.default for name, p in theirs.items() if p.default is not p.empty}
-    required = {name for name in positional if name not in defaults}
+    named = {name for name, p in theirs.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     needed = {name for name, p in known.items() if p.default is p.empty}
-    if not (required <= known.keys() and needed <= theirs.keys()):
+    if not (named - defaults.keys() <= known.keys() and needed <= named):
         return None
     understood = tuple(known)
     label = f"{package_of(original)}'s {original.__qualname__}"
