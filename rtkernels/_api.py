@@ -8,24 +8,37 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 import rtkernels.arrays.binding as ndarrays
 from rtkernels.arrays.untraced import run_while_tracing
 from rtkernels.ops import attention, boxes, deform_conv, polygons, roi_align
+from rtkernels.ops.arguments import Args
 from rtkernels.ops.attention.rules import METHODS, make_points
 from rtkernels.ops.boxes.rules import MODES, make_threshold
 from rtkernels.ops.checks import expect_choice
+from rtkernels.ops.declaration import Operator
 from rtkernels.ops.deform_conv.rules import make_steps
 from rtkernels.ops.polygons import CONVEX_GIOU, CONVEX_IOU, POINTS_INSIDE, RECTANGLES
-from rtkernels.ops.roi_align.rules import make_pooling
-from rtkernels.ops.sample import GATHER
+from rtkernels.ops.polygons.rules import HullArgs, InsideArgs, RectangleArgs
+from rtkernels.ops.roi_align.rules import PoolArgs, make_pooling
+from rtkernels.ops.sample import GATHER, GatherArgs, Where
 from rtkernels.ops.sample import rules as sample_rules
 from rtkernels.runtime import route, thread_routes
 
 Tensor = TypeVar("Tensor")  # a torch tensor, a NumPy array or a CuPy array
+
+
+class Binding(Protocol):
+    """A module that runs any operator on one framework's arrays."""
+
+    def call(self, operator: Operator[Args], arguments: Args) -> Any: ...
+
+    def array_or_integers(self, name: str, pairs: Any) -> tuple[Any, tuple[int, ...]]: ...
+
+    def kept_rows(self, boxes: Any, scores: Any, keep: Any) -> Any: ...
 
 
 class _Chosen(threading.local):
@@ -35,7 +48,7 @@ class _Chosen(threading.local):
 _chosen = _Chosen()
 
 
-def _binding(array: Any) -> Any:
+def _binding(array: Any) -> Binding:
     if _chosen.binding is not None:
         return _chosen.binding
     # While torch.compile traces, a NumPy array has this attribute too.
@@ -111,12 +124,11 @@ def ms_deform_attn(
     Returns:
         [B, Q, H * D], in value's dtype.
     """
-    binding, settings = (
-        _binding(value),
-        (make_points(points_per_level), expect_choice("method", method, METHODS)),
-    )
-    levels = binding.array_or_integers("spatial_shapes", spatial_shapes)
-    return binding.call(attention.PLAIN, value, *levels, sampling_locations, attention_weights, *settings)
+    binding, points = _binding(value), make_points(points_per_level)
+    method = expect_choice("method", method, METHODS)
+    shapes, sizes = binding.array_or_integers("spatial_shapes", spatial_shapes)
+    args = attention.PlainArgs(value, shapes, sizes, sampling_locations, attention_weights, points, method)
+    return binding.call(attention.PLAIN, args)
 
 
 def ms_deform_attn_fused(
@@ -140,8 +152,9 @@ def ms_deform_attn_fused(
         [B, Q, H * D], in value's dtype.
     """
     binding = _binding(value)
-    levels = binding.array_or_integers("spatial_shapes", spatial_shapes)
-    return binding.call(attention.FUSED, value, *levels, reference_points, sampling_offsets, attention_logits)
+    shapes, sizes = binding.array_or_integers("spatial_shapes", spatial_shapes)
+    args = attention.FusedArgs(value, shapes, sizes, reference_points, sampling_offsets, attention_logits)
+    return binding.call(attention.FUSED, args)
 
 
 def deform_conv2d(
@@ -167,8 +180,8 @@ def deform_conv2d(
     Returns:
         [B, O, Ho, Wo], in input's dtype.
     """
-    steps = make_steps(stride, padding, dilation)
-    return _binding(input).call(deform_conv.CONVOLVE, input, offset, weight, bias, mask, *steps)
+    args = deform_conv.ConvolveArgs(input, offset, weight, bias, mask, *make_steps(stride, padding, dilation))
+    return _binding(input).call(deform_conv.CONVOLVE, args)
 
 
 def roi_align_rotated(
@@ -198,7 +211,7 @@ def roi_align_rotated(
         [K, C, height, width], in input's dtype.
     """
     pooling = make_pooling(output_size, [spatial_scale], sampling_ratio, aligned, clockwise)
-    return _binding(input).call(roi_align.POOL, [input], rois, *pooling, bool(box_grad))
+    return _binding(input).call(roi_align.POOL, PoolArgs([input], rois, pooling, bool(box_grad)))
 
 
 def multi_level_roi_align_rotated(
@@ -221,7 +234,7 @@ def multi_level_roi_align_rotated(
         raise TypeError(f"features is a {type(features).__name__}; expected a list or tuple of feature maps")
     pooling = make_pooling(output_size, spatial_scales, sampling_ratio, aligned, clockwise, finest_scale)
     binding = _binding(features[0] if features else rois)
-    return binding.call(roi_align.POOL, list(features), rois, *pooling, bool(box_grad))
+    return binding.call(roi_align.POOL, PoolArgs(list(features), rois, pooling, bool(box_grad)))
 
 
 def sample(
@@ -250,8 +263,9 @@ def sample(
     Returns:
         [B, *out, G, D], in value's dtype.
     """
-    settings = expect_choice("method", method, sample_rules.METHODS), sample_rules.make_border(border), ()
-    return _binding(value).call(GATHER, value, points, weights, origin, batch, None, *settings)
+    method, border = expect_choice("method", method, sample_rules.METHODS), sample_rules.make_border(border)
+    where = Where(points, weights, origin, batch, None, method, border)
+    return _binding(value).call(GATHER, GatherArgs(value, where))
 
 
 def box_iou_rotated(
@@ -271,8 +285,8 @@ def box_iou_rotated(
     Returns:
         [N, M], or [N] if `aligned`, in bboxes1's dtype.
     """
-    settings = expect_choice("mode", mode, MODES), bool(aligned), bool(clockwise)
-    return _binding(bboxes1).call(boxes.IOU, bboxes1, bboxes2, *settings)
+    args = boxes.IouArgs(bboxes1, bboxes2, expect_choice("mode", mode, MODES), bool(aligned), bool(clockwise))
+    return _binding(bboxes1).call(boxes.IOU, args)
 
 
 def nms_rotated(
@@ -290,8 +304,8 @@ def nms_rotated(
     Returns:
         The boxes that stay with their scores, [n, 6], and their int64 indices, [n]; best first.
     """
-    binding = _binding(dets)
-    keep = binding.call(boxes.NMS, dets, scores, make_threshold(iou_threshold), labels, bool(clockwise))
+    binding, threshold = _binding(dets), make_threshold(iou_threshold)
+    keep = binding.call(boxes.NMS, boxes.NmsArgs(dets, scores, threshold, labels, bool(clockwise)))
     return binding.kept_rows(dets, scores, keep), keep
 
 
@@ -310,8 +324,8 @@ def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned:
     Returns:
         [N, M], or [N] if `aligned`, in bboxes1's dtype.
     """
-    settings = expect_choice("mode", mode, MODES), bool(aligned)
-    return _binding(bboxes1).call(polygons.IOU, bboxes1, bboxes2, *settings)
+    args = polygons.QuadriIouArgs(bboxes1, bboxes2, expect_choice("mode", mode, MODES), bool(aligned))
+    return _binding(bboxes1).call(polygons.IOU, args)
 
 
 def nms_quadri(
@@ -328,8 +342,8 @@ def nms_quadri(
     Returns:
         Those that stay with their scores, [n, 9], and their int64 indices, [n]; best first.
     """
-    binding = _binding(dets)
-    keep = binding.call(polygons.NMS, dets, scores, make_threshold(iou_threshold), labels)
+    binding, threshold = _binding(dets), make_threshold(iou_threshold)
+    keep = binding.call(polygons.NMS, polygons.QuadriNmsArgs(dets, scores, threshold, labels))
     return binding.kept_rows(dets, scores, keep), keep
 
 
@@ -337,19 +351,19 @@ def nms_quadri(
 
 
 def _convex_iou(pointsets: Tensor, polygons: Tensor) -> Tensor:
-    return _binding(pointsets).call(CONVEX_IOU, pointsets, polygons)
+    return _binding(pointsets).call(CONVEX_IOU, HullArgs(pointsets, polygons))
 
 
 def _convex_giou(pointsets: Tensor, polygons: Tensor) -> Tensor:
-    return _binding(pointsets).call(CONVEX_GIOU, pointsets, polygons)
+    return _binding(pointsets).call(CONVEX_GIOU, HullArgs(pointsets, polygons))
 
 
 def _min_area_polygons(pointsets: Tensor) -> Tensor:
-    return _binding(pointsets).call(RECTANGLES, pointsets)
+    return _binding(pointsets).call(RECTANGLES, RectangleArgs(pointsets))
 
 
 def _points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
-    return _binding(points).call(POINTS_INSIDE, points, polygons)
+    return _binding(points).call(POINTS_INSIDE, InsideArgs(points, polygons))
 
 
 for _function in _public_functions():

@@ -2,11 +2,11 @@
 
 import pytest
 
-from rtkernels.ops.tuning import LAUNCH, is_switch
+from rtkernels.ops.tuning import defaults, is_switch
 from rtkernels.runtime import emulator, route
 from rtkernels.tune.sites import key_for
 
-ALL_ON = {name: True for name in LAUNCH if is_switch(name)}
+ALL_ON = {name: True for name in defaults() if is_switch(name)}
 
 
 def launching(launch):

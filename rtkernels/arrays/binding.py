@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rtkernels.arrays.untraced import untraced
+from rtkernels.ops.arguments import Args
 from rtkernels.ops.checks import flat_pairs
 from rtkernels.ops.declaration import Operator
 from rtkernels.runtime import route
@@ -15,7 +16,7 @@ from rtkernels.runtime.host import CupyHost, NumpyHost
 
 
 def _is_cupy(array: Any) -> bool:
-    return any(kind.__module__.partition(".")[0] == "cupy" for kind in type(array).__mro__)
+    return "cupy" in [kind.__module__.partition(".")[0] for kind in type(array).__mro__]
 
 
 def _view(name: str, array: Any) -> Array:
@@ -35,11 +36,11 @@ def host_on(device: str) -> NumpyHost | CupyHost:
 
 
 @untraced
-def call(operator: Operator, *arguments: Any) -> Any:
+def call(operator: Operator[Args], arguments: Args) -> Any:
     settings, arrays = operator.split(arguments)
     views = [*map(_view, operator.array_labels(settings), arrays)]
     host = host_on(views[0].device)
-    results = [*map(host.native, operator.run(host, *operator.join(settings, views)))]
+    results = [*map(host.native, operator.run(host, operator.join(settings, views)))]
     return results[0] if operator.single else results
 
 

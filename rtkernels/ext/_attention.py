@@ -15,12 +15,12 @@ _INPUTS = (
 _GRADIENTS = "grad_value", "grad_sampling_loc", "grad_attn_weight"
 
 
-def _prepare(*inputs: Any, **others: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+def _prepare(*inputs: Any, **others: Any) -> tuple[Any, attention.PlainArgs[Any], dict[str, Any]]:
     """The call's exchange, and the operator's arguments and options."""
     arrays = exchange(**dict(zip(_INPUTS, inputs, strict=True)), **others)
     shapes, options = arrays.levels("value_spatial_shapes", "value_level_start_index")
     samples = arrays["sampling_locations"], arrays["attention_weights"]
-    return arrays, (arrays["value"], shapes, (), *samples, (), "bilinear"), options
+    return arrays, attention.PlainArgs(arrays["value"], shapes, (), *samples), options
 
 
 @routed
@@ -39,7 +39,7 @@ def ms_deform_attn_forward(
     """
     levels = value_spatial_shapes, value_level_start_index
     arrays, inputs, options = _prepare(value, *levels, sampling_locations, attention_weights)
-    return arrays.compute(attention.PLAIN, *inputs, **options)
+    return arrays.compute(attention.PLAIN, inputs, **options)
 
 
 @routed
@@ -59,5 +59,8 @@ def ms_deform_attn_backward(
     given = value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
     gradients = dict(zip(_GRADIENTS, (grad_value, grad_sampling_loc, grad_attn_weight), strict=True))
     arrays, inputs, options = _prepare(*given, grad_output=grad_output, **gradients)
-    backward = attention.PLAIN_BACKWARD, arrays["grad_output"], (True, True, True), *inputs
-    arrays.write_gradients(_GRADIENTS, *backward, of=(attention.PLAIN, *inputs), **options)
+    backward = (
+        attention.PLAIN_BACKWARD,
+        attention.PlainBackwardArgs(arrays["grad_output"], (True,) * 3, inputs),
+    )
+    arrays.write_gradients(_GRADIENTS, *backward, of=(attention.PLAIN, inputs), **options)

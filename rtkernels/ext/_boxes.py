@@ -15,7 +15,7 @@ def box_iou_rotated(boxes1: Any, boxes2: Any, ious: Any, mode_flag: int, aligned
     """
     mode = rules.mode_of_flag(mode_flag)
     arrays = exchange(boxes1=boxes1, boxes2=boxes2, ious=ious)
-    arrays.write(["ious"], boxes.IOU, arrays["boxes1"], arrays["boxes2"], mode, bool(aligned), True)
+    arrays.write(["ious"], boxes.IOU, boxes.IouArgs(arrays["boxes1"], arrays["boxes2"], mode, bool(aligned)))
 
 
 @routed
@@ -32,4 +32,4 @@ def nms_rotated(
     given, classes = arrays["dets"], arrays["labels"] if multi_label else None
     if multi_label and given.shape[1:] == (6,):
         given = arrays.first_columns("dets", 5)
-    return arrays.compute(boxes.NMS, given, arrays["scores"], threshold, classes, True)
+    return arrays.compute(boxes.NMS, boxes.NmsArgs(given, arrays["scores"], threshold, classes))

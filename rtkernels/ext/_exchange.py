@@ -74,21 +74,21 @@ class Exchange:
         """Attention's `spatial_shapes`, and the options that make it refuse levels that are not in a row."""
         return self[shapes], {"starts": self[starts]}
 
-    def compute(self, operator: Operator, *arguments: Any, **options: Any) -> Any:
-        return self._give(*self._run(operator, *arguments, **options))
+    def compute(self, operator: Operator, arguments: Any, **options: Any) -> Any:
+        return self._give(*self._run(operator, arguments, **options))
 
-    def write(self, names: Sequence[str], operator: Operator, *arguments: Any, **options: Any) -> None:
+    def write(self, names: Sequence[str], operator: Operator, arguments: Any, **options: Any) -> None:
         """Puts the results into the arrays of these names. A matrix may go into a flat array."""
-        shapes = [result.shape for result in operator.listed(operator.infer(*arguments))]
-        self._run(operator, *arguments, out=[*map(self._destination, names, shapes)], **options)
+        shapes = [result.shape for result in operator.listed(operator.infer(arguments))]
+        self._run(operator, arguments, out=[*map(self._destination, names, shapes)], **options)
 
     def write_gradients(self, *call: Any, of: Sequence[Any], **options: Any) -> None:
         """`write` for a backward operator. `of` is the forward operator and its arguments."""
         self.write(*call, **options)
 
-    def _run(self, operator: Operator, *arguments: Any, **options: Any) -> Sequence[Array]:
+    def _run(self, operator: Operator, arguments: Any, **options: Any) -> Sequence[Array]:
         try:
-            return operator.run(self.host, *arguments, **options)
+            return operator.run(self.host, arguments, **options)
         finally:
             # DLPack makes our stream wait for the caller's, but has no way to make theirs wait for ours.
             if isinstance(self.host, CupyHost) and set(map(_package, self._given.values())) != {"cupy"}:

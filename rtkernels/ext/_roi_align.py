@@ -41,7 +41,7 @@ def roi_align_rotated_forward(
         (pooled_height, pooled_width), [spatial_scale], sampling_ratio, aligned, clockwise
     )
     arrays = exchange(input=input, rois=rois, output=output)
-    arrays.write(["output"], roi_align.POOL, [arrays["input"]], arrays["rois"], *pooling, False)
+    arrays.write(["output"], roi_align.POOL, rules.PoolArgs([arrays["input"]], arrays["rois"], pooling))
 
 
 @_taking_sample_num
@@ -66,8 +66,8 @@ def roi_align_rotated_backward(
     if len(target.shape) != 4:
         raise checks.wrong_shape("grad_input", target, "[B, C, H, W]")
     incoming = arrays.as_wide_as("grad_output", "grad_input")  # whose dtype the result takes
-    layout = tuple(target.shape), rules.is_channels_last(target)
+    layout = tuple(target.shape), checks.is_channels_last(target)
     # Pooling is linear, so any features of the right shape have this gradient.
-    forward = roi_align.POOL, [arrays["grad_input"]], arrays["rois"], *pooling, False
-    backward = roi_align.FEATURE_BACKWARD, incoming, arrays["rois"], *layout, *pooling
-    arrays.write_gradients(["grad_input"], *backward, of=forward)
+    forward = roi_align.POOL, rules.PoolArgs([arrays["grad_input"]], arrays["rois"], pooling)
+    backward = rules.FeatureBackwardArgs(incoming, arrays["rois"], *layout, pooling)
+    arrays.write_gradients(["grad_input"], roi_align.FEATURE_BACKWARD, backward, of=forward)

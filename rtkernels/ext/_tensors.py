@@ -50,31 +50,31 @@ class Tensors:
     def levels(self, shapes: str, starts: str) -> tuple[Tensor, dict[str, Any]]:
         return packed_levels(self[shapes], self[starts]), {}
 
-    def compute(self, operator: Operator, *arguments: Any) -> Tensor:
-        return call(operator, *arguments)
+    def compute(self, operator: Operator, arguments: Any) -> Tensor:
+        return call(operator, arguments)
 
-    def write(self, names: Sequence[str], operator: Operator, *arguments: Any) -> None:
-        self._write(names, operator.listed(call(operator, *arguments)))
+    def write(self, names: Sequence[str], operator: Operator, arguments: Any) -> None:
+        self._write(names, operator.listed(call(operator, arguments)))
 
     def write_gradients(
-        self, names: Sequence[str], operator: Operator, *arguments: Any, of: Sequence[Any]
+        self, names: Sequence[str], operator: Operator, arguments: Any, of: Sequence[Any]
     ) -> None:
         if torch.jit.is_tracing():  # Its tracer cannot take the backward operators' lists.
             raise RuntimeError(
                 f"rtkernels' {operator.name} cannot be traced by TorchScript; torch.export records it"
             )
-        grad_output = arguments[0]
+        grad_output = arguments.grad_output
         if not takes_reference(grad_output):
-            return self.write(names, operator, *arguments)
+            return self.write(names, operator, arguments)
         # The backward operators have no reference of their own.
-        forward, *inputs = of
+        forward, inputs = of
         settings, tensors = forward.split(inputs)
         wanted = forward.with_gradient(settings)
         places = [at for at, name in enumerate(forward.array_names(settings)) if name in wanted]
 
         def results(*moving: Tensor) -> list[Tensor]:
             given = dict(enumerate(tensors)) | dict(zip(places, moving, strict=True))
-            return [call(forward, *forward.join(settings, [*given.values()]))]
+            return [call(forward, forward.join(settings, [*given.values()]))]
 
         with torch.no_grad():
             self._write(names, pull_back(results, [tensors[at] for at in places], [grad_output]))

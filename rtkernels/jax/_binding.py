@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rtkernels.ops.arguments import Args
 from rtkernels.ops.checks import Description, flat_pairs
 from rtkernels.ops.declaration import Backward, Operator, Settings
 from rtkernels.runtime import cuda
@@ -23,12 +24,12 @@ except ModuleNotFoundError as error:
     raise ImportError(f'rtkernels.jax needs the jax extra: pip install "rtkernels[jax]" ({error})') from error
 
 
-def call(operator: Operator, *arguments: Any) -> Any:
+def call(operator: Operator[Args], arguments: Args) -> Any:
     expect_block_open()
-    return _call_on(current.route, operator, *arguments)
+    return _call_on(current.route, operator, arguments)
 
 
-def _call_on(route: str, operator: Operator, *arguments: Any) -> Any:
+def _call_on(route: str, operator: Operator[Args], arguments: Args) -> Any:
     settings, arrays = operator.split(arguments)
     arrays = [*map(_as_jax, operator.array_labels(settings), arrays)]
     results = _bound(operator, route, settings)(*_varying_with(arrays, arrays))
@@ -74,10 +75,10 @@ def _bound(operator: Operator, route: str, settings: Settings) -> Callable[..., 
         device = out[0].device
         with nullcontext() if device == CPU else cuda.using_stream(device, context.stream):
             host = NumpyHost(route) if device == CPU else CupyHost(device, route)
-            operator.run(host, *operator.join(settings, arrays), out=out)
+            operator.run(host, operator.join(settings, arrays), out=out)
 
     def forward(*arrays: Any) -> list[Any]:
-        expected = operator.listed(operator.infer(*operator.join(settings, [*map(_describe, arrays)])))
+        expected = operator.expected(settings, [*map(_describe, arrays)])
         outputs = [jax.ShapeDtypeStruct(x.shape, jax.numpy.dtype(x.dtype)) for x in expected]
         # A mapped axis can't in general be folded into the batch: it may run over some of the inputs only.
         return _varying_with(buffer_callback(callback, outputs, vmap_method="sequential")(*arrays), arrays)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import inspect
 import keyword
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Proxy
+from typing_extensions import NamedTuple
 
 from rtkernels.lab._launcher import Launcher, dimensions
 from rtkernels.lab._ruled import Rule, Ruled
+from rtkernels.ops.arguments import Sizes, T
 from rtkernels.ops.checks import Description
 from rtkernels.ops.declaration import Backward, Operator
 from rtkernels.runtime import route
@@ -24,15 +26,22 @@ from rtkernels.torch.registration import register
 from rtkernels.verify.calls import listed
 
 
-def _refuse(host: Any, incoming: Any, shape: Any, dtype: str, message: str) -> NoReturn:
-    raise NotImplementedError(message)
+class _MissingArgs(NamedTuple, Generic[T]):
+    incoming: T
+    shape: Sizes
+    dtype: str
+    message: str
+
+
+def _refuse(host: Any, args: _MissingArgs[Any]) -> NoReturn:
+    raise NotImplementedError(args.message)
 
 
 # Stands for a missing gradient. A compiler traces backward in advance, so the error must wait until it runs.
-_NO_GRADIENT = Operator(
+_NO_GRADIENT = Operator[_MissingArgs[Any]](
     "lab_no_gradient",
-    "Tensor incoming, SymInt[] shape, str dtype, str message",
-    lambda incoming, shape, dtype, message: Description(shape, dtype, incoming.device),
+    _MissingArgs,
+    lambda args: Description(args.shape, args.dtype, args.incoming.device),
     compute=_refuse,
 )
 register(_NO_GRADIENT)
@@ -162,9 +171,10 @@ class Function:
         shapes = [getattr(values[name], "shape", ()) for name in self._differentiable]
         launch = dimensions("blocks", blocks), dimensions("threads", threads), (shared_bytes,)
         plain = [_plain(x) for x in arguments]
-        return backward.call(self._backward_operator, *plain, *shapes, *launch, incoming[0].detach())
+        operator = self._backward_operator
+        return backward.call(operator, operator.arguments(*plain, *shapes, *launch, incoming[0].detach()))
 
-    def _gradients(self, backward: Backward, incoming: Any, *inputs: Any) -> dict[str, Any]:
+    def _gradients(self, backward: Backward, incoming: Any, inputs: Sequence[Any]) -> dict[str, Any]:
         incoming, found = listed(incoming), {}
         problem = f"{self.name} has no backward; give .function() one"
         if self._backward is not None:
@@ -182,7 +192,7 @@ class Function:
                 message = f"the backward of {self.name} gives no grad_{name}" if found else problem
                 like = backward.describe(x)
                 wanted[label] = backward.call(
-                    _NO_GRADIENT, incoming[0], tuple(like.shape), like.dtype, message
+                    _NO_GRADIENT, _MissingArgs(incoming[0], tuple(like.shape), like.dtype, message)
                 )
         return wanted
 
@@ -213,7 +223,8 @@ class Function:
         if isinstance(tensors[0], Tensor) and not has_kernels(tensors[0]):
             raise ValueError(f"{self.name} got a tensor on {tensors[0].device}; expected the CPU or CUDA")
         inputs = [x if name in pointers else self._number(name, x) for name, x in given]
-        results = binding.call_on(route.DEFAULT, self._operator, *inputs)  # it has no other backend
+        # It has no other backend.
+        results = binding.call_on(route.DEFAULT, self._operator, self._operator.arguments(*inputs))
         return results if self._operator.single else tuple(results)
 
     def __getstate__(self) -> dict[str, Any]:

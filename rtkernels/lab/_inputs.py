@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import rtkernels
+from rtkernels.ops.declaration import declared_operators
 from rtkernels.runtime import emulator, route
 from rtkernels.runtime.launch import CudaKernel
 from rtkernels.verify.calls import Call, listed
@@ -104,10 +105,12 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if getattr(function, "namespace", None) == "rtkernels":
-            operator = function.name().removeprefix("rtkernels::")
-            if record := functions().get(operator):
-                copies = [as_tensor(x) for x in args[:-1]]  # the last is the route
-                call = (record.captured or record.call)(operator, *copies)
+            name = function.name().removeprefix("rtkernels::")
+            if record := functions().get(name):
+                operator = next(x for x in declared_operators() if x.name == name)
+                settings, tensors = operator.split([*args[:-1]])  # the last is the route
+                arguments = operator.join(settings, as_tensor(tensors))
+                call = record.captured(arguments) if record.captured else record.call(name, *arguments)
                 self.calls.append(replace(call, borders=borders_of(args[-1])))
         return result
 

@@ -15,10 +15,10 @@ import rtkernels
 from rtkernels._photo import load
 from rtkernels.lab._display import figure, require
 from rtkernels.lab._inputs import as_tensor, borders_of, make_call
+from rtkernels.ops.attention.plain_form import unfuse
 from rtkernels.ops.checks import expect_choice
 from rtkernels.runtime import emulator, route
 from rtkernels.verify.calls import Call
-from rtkernels.verify.plain_forms import unfuse
 
 _BORDERS = {  # where a location, from 0 to 1 inside the map, is read
     "zeros": lambda x: x,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from rtkernels.lab._launcher import Arguments, Launcher, integers
 from rtkernels.ops.checks import Description
@@ -92,7 +92,7 @@ class Ruled:
         self.kernel._launch(arguments, *self.launch_shape(values))
         return arguments
 
-    def _infer(self, *inputs: Any) -> Any:
+    def _infer(self, inputs: Sequence[Any]) -> Any:
         values, given = self.values(inputs), dict(zip(self.inputs, inputs, strict=True))
         device = next(x.device for x in inputs if isinstance(x, Description))
         results = [
@@ -102,7 +102,7 @@ class Ruled:
         ]
         return results[0] if len(results) == 1 else results
 
-    def _compute(self, host: Host, *inputs: Any) -> Any:
+    def _compute(self, host: Host, inputs: Sequence[Any]) -> Any:
         values = self.run([x.owner if isinstance(x, Array) else x for x in inputs]).values
         results = [values[name] for name in self.kernel._written]
         return results[0] if len(results) == 1 else results
@@ -113,9 +113,10 @@ class Ruled:
         if not arrays or not (count := len(self.kernel._written)):
             return None
         # Rules are Python, which no program can carry. With a random name, none finds another kernel.
+        fields = [(self.labels[name], Annotated[Any, kind]) for name, kind in self.kinds.items()]
         operator = Operator(
             f"lab_{self.kernel.name}_{os.urandom(8).hex()}",
-            ", ".join(f"{kind} {self.labels[name]}" for name, kind in self.kinds.items()),
+            NamedTuple("Inputs", fields),  # type: ignore[arg-type]
             self._infer,
             returns="Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})",
             compute=self._compute,

@@ -19,7 +19,7 @@ from rtkernels.lab._display import require
 from rtkernels.lab._formula import Formula
 from rtkernels.lab._profile import Profile
 from rtkernels.lab._scope import Scope
-from rtkernels.ops.sample import GATHER
+from rtkernels.ops.sample import GATHER, GatherArgs, Where
 from rtkernels.ops.sample.rules import BORDERS, MAX_TAPS
 from rtkernels.ops.sampling.filters import Filter
 from rtkernels.verify.calls import Call
@@ -193,9 +193,9 @@ class Sampler(Scope):
             parameters: one for each further argument of the weight: a number, or an array that is a scalar
                 or has one entry for each group. A tensor gets a gradient. New values compile nothing.
         """
-        arrays = value, points, weights, origin, batch, _table(value, parameters)
+        where = Where(points, weights, origin, batch, _table(value, parameters))
         with self._block():
-            return _api._binding(value).call(GATHER, *arrays, "linear", "zeros", ())
+            return _api._binding(value).call(GATHER, GatherArgs(value, where))
 
     def ms_deform_attn(
         self,

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import fnmatch
-import importlib
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import rtkernels
@@ -15,7 +14,9 @@ from rtkernels.lab._inputs import built_in_name
 from rtkernels.lab._resources import compile_now
 from rtkernels.lab._scope import Scope
 from rtkernels.lab._sources import Source, explained
-from rtkernels.ops.tuning import LAUNCH, launch_table
+from rtkernels.ops.declaration import kernel_pass
+from rtkernels.ops.plain_forms import PlainForm
+from rtkernels.ops.tuning import defaults, launch_table
 from rtkernels.runtime import route
 from rtkernels.runtime.emulator import KernelFault
 from rtkernels.runtime.host import Host
@@ -23,12 +24,6 @@ from rtkernels.runtime.launch import CompileError
 from rtkernels.runtime.source import assemble, paths
 from rtkernels.verify.record import Kernels
 from rtkernels.verify.records import functions, record_of
-
-
-@cache
-def _built_in_pass(package: str, backend: str, name: str) -> Callable[..., Any]:
-    file = "cpu" if backend == "cpu" else "cuda"
-    return getattr(importlib.import_module(f"rtkernels.ops.{package}.{file}"), name)
 
 
 def _with(host: Host, backend: str, changes: route.Overrides) -> Host:
@@ -72,27 +67,29 @@ def _refuse_what_has_no_effect(function: str, kernels: Kernels, changes: route.O
     for macro in changes.macros:
         if not re.search(rf"\b{re.escape(macro)}\b", text):
             raise ValueError(f"the source of {function} never mentions the macro {macro!r}")
-    names = [name for name in LAUNCH if name.startswith(kernels.launch_prefixes)]
+    names = [name for name in defaults() if name.startswith(kernels.launch_prefixes)]
     for name in changes.tuning:
         if name not in names:
             raise ValueError(f"unknown launch parameter {name!r}; expected one of {', '.join(names)}")
     launch_table(changes)
 
 
-def _cpu_passes(operator: str, kernels: Kernels, **given: Any) -> dict[str, Callable[..., Any]]:
-    """The user's forward and backward functions, each behind the adapter that gives it the plain form."""
-    found: dict[str, Callable[..., Any]] = {}
+def _cpu_passes(
+    operator: str, kernels: Kernels, **given: Any
+) -> dict[str, tuple[PlainForm, Callable[..., Any]]]:
+    """By the pass that it replaces, each of the user's functions and the form that it takes."""
+    found = {}
     for which, function in given.items():
         if function is None:
             continue
         if which not in kernels.plain_forms:
             raise ValueError(f"{operator} takes no {which} function, only changes to its CUDA side")
-        key, adapter, parameters = kernels.plain_forms[which]
+        form = kernels.plain_forms[which]
         try:
-            inspect.signature(function).bind(*parameters.split(", "))
+            inspect.signature(function).bind(*form.parameters.split(", "))
         except TypeError:
-            raise TypeError(f"{which} must be a function of ({parameters})") from None
-        found[key] = partial(adapter, function)
+            raise TypeError(f"{which} must be a function of ({form.parameters})") from None
+        found[form.replaces] = form, function
     return found
 
 
@@ -154,7 +151,8 @@ class Variant(Scope):
         _refuse_what_has_no_effect(function, kernels, self._changes)
         self._changes_cuda = bool(sources or macros or launch)
         self._cpu_passes = _cpu_passes(function, kernels, forward=forward, backward=backward)
-        passes = {key: partial(self._run_pass, kernels, key) for key in kernels.passes}
+        package = f"rtkernels.ops.{kernels.package}"
+        passes = {f"{package}.{x}": partial(self._run_pass, package, x) for x in kernels.passes}
         texts = {macro: x if isinstance(x, int) else str(x) for macro, x in self._changes.macros.items()}
         arguments = {"operator": function, "source": sources, **self._keywords(), "macros": texts}
         name = name or self._summary()
@@ -175,18 +173,18 @@ class Variant(Scope):
         including = [kernel for kernel in kernels if any(f'"{file}"' in kernel.text for file in sources)]
         compile_now(edited or including[:1] or kernels[:1], sources)
 
-    def _run_pass(self, kernels: Kernels, key: str, host: Host, *arguments: Any) -> Any:
+    def _run_pass(self, package: str, name: str, host: Host, inputs: Any, *arrays: Any) -> Any:
         backend = host.backend
         if backend == "cpu" and self._changes_cuda and not self._cpu_passes:
             backend = "emulator"
         # Only this operator's passes see the changes, so another's kernels never get its macros.
         host = _with(host, backend, self._changes)
-        run = _built_in_pass(kernels.package, backend, kernels.passes[key])
-        if backend == "cpu" and key in self._cpu_passes:
+        form, function = self._cpu_passes.get(name, (None, None))
+        if backend == "cpu" and form and form.serves(inputs):
             with route.choose(variant="+".join(self._other_keys())):  # it may call the operator itself
-                return self._cpu_passes[key](run, host, *arguments)
+                return form.adapter(function, host, inputs, *arrays)
         try:
-            return run(host, *arguments)
+            return kernel_pass(host, package, name)(host, inputs, *arrays)
         except (CompileError, KernelFault) as error:
             raise explained(error, self._edited) from None
 

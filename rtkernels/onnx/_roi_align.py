@@ -69,7 +69,7 @@ def _level_of(rois: Value, pooling: Pooling) -> Value:
     width, height = (rois.take(column, axis=1) / 64 for column in (3, 4))  # exact, and the area fits float16
     size = (width * height).apply("Sqrt") / (pooling.finest_scale / 64) + 1e-6
     level = rois.graph.zeros("int64", rois.size(0))
-    for coarser in range(1, len(pooling.scales)):
+    for coarser in range(1, len(pooling.spatial_scales)):
         level = level + ((size > 2**coarser) | size.equals(2**coarser)).cast("int64")
     return level
 
@@ -85,7 +85,7 @@ def _custom_nodes(features: list[Value], rois: Value, pooling: Pooling) -> Value
             [None, None, pooling.height, pooling.width],
             output_height=pooling.height,
             output_width=pooling.width,
-            spatial_scale=float(pooling.scales[level]),
+            spatial_scale=float(pooling.spatial_scales[level]),
             sampling_ratio=pooling.sampling_ratio,
             aligned=int(pooling.aligned),
             clockwise=int(pooling.clockwise),
@@ -141,7 +141,7 @@ def _bins(features: list[Value], rois: Value, pooling: Pooling) -> _Bins:
     table_row = level_rows.take(level) + image.cast("int64") * areas.take(level)
     map_height, map_width = heights.take(level), widths.take(level)
 
-    scale = graph.value(list(pooling.scales), dtype).take(level)
+    scale = graph.value(list(pooling.spatial_scales), dtype).take(level)
     x, y, width, height = x * scale, y * scale, width * scale, height * scale
     if pooling.aligned:
         x, y = x - 0.5, y - 0.5

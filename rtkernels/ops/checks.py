@@ -85,6 +85,19 @@ def like(array: Described) -> Description:
     return Description(array.shape, array.dtype, array.device)
 
 
+def is_channels_last(array: Described) -> bool:
+    """Strides of axes of size 1 are ignored, since frameworks do not agree on them."""
+    shape, strides = array.shape, array.strides
+    return bool(strides and shape[1] != 1 and strides[1] == 1 and (shape[2] != 1 or shape[3] != 1))
+
+
+def strides_for(shape: Sequence[Any], channels_last: bool) -> tuple[Any, ...]:
+    _, channels, height, width = shape
+    if channels_last:
+        return height * width * channels, 1, width * channels, channels
+    return channels * height * width, height * width, width, 1
+
+
 def flat_pairs(name: str, pairs: Any, symbols: Any = ()) -> tuple[Any, ...]:
     """Integers from a sequence of pairs. Those of the types `symbols` stay as they are."""
     try:

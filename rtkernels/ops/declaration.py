@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import importlib
-import pkgutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from rtkernels.ops import tuning_file
+from rtkernels.ops import registry, tuning_file
+from rtkernels.ops.arguments import Args, Schema, Settings
 from rtkernels.ops.checks import Description, expect_floats, expect_shape, signature
 from rtkernels.runtime.arrays import CPU, FLOATS, Array
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.route import BUILT_IN, Overrides
 
-# A call's arguments, with the number of arrays in place of each array, list of arrays or None.
-Settings = tuple[Any, ...]
+
+class Caller(Protocol):
+    """Runs an operator on one framework's arrays."""
+
+    def __call__(self, operator: Operator[Args], arguments: Args, /) -> Any: ...
 
 
 class Backward(NamedTuple):
     """What a binding lends to `Operator.gradients`."""
 
-    call: Callable[..., Any]  # call(operator, *arguments), on the backend of the forward pass
+    call: Caller  # on the backend of the forward pass
     describe: Callable[[Any], Description]
     needs: Collection[str]  # the arguments whose gradient is wanted
     # fit(gradient, array) sums over what the array was broadcast to, and casts to its dtype.
@@ -42,23 +44,23 @@ class Backward(NamedTuple):
 
 
 @dataclass(eq=False)
-class Operator:
-    """The functions here take the operator's arguments, in order. A setting that is a list comes as a tuple.
+class Operator(Schema[Args]):
+    """The functions here take the operator's record of `arguments`, which `ops/arguments.py` explains.
 
     Attributes:
-        parameters, returns: in the notation of torch's schemas.
+        returns: in the notation of torch's schemas.
         infer: checks arguments whose arrays are `Description`s, and describes the result or results.
-        fill: `fill(host, out, *arguments)` writes the one result. An empty result is not filled.
-        compute: or `compute(host, *arguments)` allocates the results too, and returns them.
-        gradients: `gradients(backward, grad_output, *arguments)` gives them by name, from other operators.
-            Without it (or, in torch, a function in torch/composed), differentiating is an error.
+        fill: `fill(host, arguments, out)` writes the one result. An empty result is not filled.
+        compute: or `compute(host, arguments)` allocates the results too, and returns them.
+        gradients: `gradients(backward, grad_output, arguments)` gives them by name, from other operators.
+            Without it (or, in torch, a function in derivatives.py), differentiating is an error.
             If those operators have gradients too, this one has forward mode as well.
         differentiable: the arrays that have a gradient. Others count as constants.
         gradient_if: for some of those, the setting that must be true.
         unread: `unread(needs)` names arrays that `gradients` only describes, so they need not be kept.
         reads_results: the places of the results that `gradients` reads. Only torch keeps them.
         transposable: autograd can follow `gradients`, so its transpose is the forward-mode derivative.
-        replays: `replays(host, *arguments)` promises that this call touches memory only through `host`,
+        replays: `replays(host, arguments)` promises that this call touches memory only through `host`,
             and decides nothing by what it holds. See `Host.perform`.
         planned_from: small arrays that are the exception: on the CPU, their contents may decide things.
         batched: arrays whose first axis, like the results', is one of independent items. For `vmap`.
@@ -67,67 +69,34 @@ class Operator:
             under these words, so they leave out sizes that change from step to step.
     """
 
-    name: str
-    parameters: str
-    infer: Callable[..., Any]
+    infer: Callable[[Args], Any]
     returns: str = "Tensor"
-    fill: Callable[..., None] | None = None
-    compute: Callable[..., Any] | None = None
-    gradients: Callable[..., Mapping[str, Any]] | None = None
+    fill: Callable[[Host, Args, Array], None] | None = None
+    compute: Callable[[Host, Args], Any] | None = None
+    gradients: Callable[[Backward, Any, Args], Mapping[str, Any]] | None = None
     differentiable: tuple[str, ...] = ()
     gradient_if: Mapping[str, str] = field(default_factory=dict)
     unread: Callable[[Collection[str]], Collection[str]] | None = None
     reads_results: tuple[int, ...] = ()
     transposable: bool = True
-    replays: Callable[..., bool] | None = None
+    replays: Callable[[Host, Args], bool] | None = None
     planned_from: tuple[str, ...] = ()
     batched: tuple[str, ...] = ()
     known_as: Mapping[str, str] = field(default_factory=dict)
-    tuned_by: Callable[..., str] | None = None
+    tuned_by: Callable[[Args], str] | None = None
 
     def __post_init__(self) -> None:
-        self.kinds, self.names = zip(*[text.split() for text in self.parameters.split(",")], strict=True)
-        self.array_places = [(at, kind) for at, kind in enumerate(self.kinds) if kind.startswith("Tensor")]
+        super().__post_init__()
         self.planned_places = [self.names.index(name) for name in self.planned_from]
         self.single = self.returns == "Tensor"
         # A model repeats a few signatures, and checking one takes as long as a small call's kernel.
         self._infer_once = lru_cache(1024)(
-            lambda settings, *arrays: self.infer(*self.join(settings, [Description(*x) for x in arrays]))
+            lambda settings, *arrays: self.expected(settings, [Description(*x) for x in arrays])
         )
 
-    def split(self, arguments: Sequence[Any]) -> tuple[Settings, list[Any]]:
-        """Takes the arrays out, into one flat list."""
-        settings, arrays = list(arguments), []
-        for at, kind in self.array_places:
-            given = settings[at]
-            if kind == "Tensor[]":
-                arrays += given
-                settings[at] = len(given)
-            elif given is None and kind == "Tensor?":
-                settings[at] = 0
-            else:
-                arrays.append(given)
-                settings[at] = 1
-        return tuple(settings), arrays
-
-    def join(self, settings: Settings, arrays: Sequence[Any]) -> list[Any]:
-        """Undoes `split`."""
-        arguments, first = list(settings), 0
-        for at, kind in self.array_places:
-            count = settings[at]
-            if kind == "Tensor[]":
-                arguments[at] = list(arrays[first : first + count])
-            else:
-                arguments[at] = arrays[first] if count else None
-            first += count
-        return arguments
-
-    def array_names(self, settings: Settings) -> list[str]:
-        """The parameter that each of `split`'s arrays belongs to."""
-        return [self.names[at] for at, _ in self.array_places for _ in range(settings[at])]
-
     def array_labels(self, settings: Settings) -> list[str]:
-        return [self.known_as.get(name, name) for name in self.array_names(settings)]
+        names = self.array_names(settings)
+        return [*map(self.known_as.get, names, names)]
 
     def with_gradient(self, settings: Settings) -> list[str]:
         switches = self.gradient_if
@@ -145,7 +114,7 @@ class Operator:
                 'forward-mode one; in torch, run the forward pass under rtkernels.backend("reference")'
             )
         incoming = grad_outputs[0] if self.single else grad_outputs
-        found = self.gradients(backward, incoming, *self.join(settings, arrays))
+        found = self.gradients(backward, incoming, self.join(settings, arrays))
         flat: list[Any] = []
         for at, kind in self.array_places:
             gradient = found.get(self.names[at])
@@ -155,14 +124,18 @@ class Operator:
     def listed(self, results: Any) -> Sequence[Any]:
         return [results] if self.single else results
 
-    def specialisation(self, host: Host, arguments: Sequence[Any]) -> str:
+    def expected(self, settings: Settings, arrays: Sequence[Description]) -> Sequence[Description]:
+        """Checks a call, and describes its results."""
+        return self.listed(self.infer(self.join(settings, arrays)))
+
+    def specialisation(self, host: Host, arguments: Args) -> str:
         """The calls that share a saved tuning with this one."""
         dtypes = [array.dtype for array in self.split(arguments)[1] if array.dtype in FLOATS]
         words = ["float64"] if "float64" in dtypes else dtypes[:1]
-        words += [self.tuned_by(*arguments)] if self.tuned_by else []
+        words += [self.tuned_by(arguments)] if self.tuned_by else []
         return ", ".join(words + ["deterministic"] * host.deterministic)
 
-    def _variant(self, host: Host, arguments: Sequence[Any]) -> Overrides:
+    def _variant(self, host: Host, arguments: Args) -> Overrides:
         """The saved tuning, unless the lab has a variant in force."""
         if host.variant.observer:
             host.variant.observer(host, self, arguments)
@@ -170,10 +143,10 @@ class Operator:
             return saved.get((self.name, self.specialisation(host, arguments)), BUILT_IN)
         return host.variant
 
-    def run(self, host: Host, *arguments: Any, out: Sequence[Array] = (), **options: Any) -> Sequence[Array]:
+    def run(self, host: Host, arguments: Args, out: Sequence[Array] = (), **options: Any) -> Sequence[Array]:
         """The one way to the kernels. With `out`, the results end up there, in any layout and dtype."""
         settings, arrays = self.split(arguments)
-        expected = self.listed(self._infer_once(settings, *map(signature, arrays)))
+        expected = self._infer_once(settings, *map(signature, arrays))
         for target, result in zip(out, expected, strict=False):
             expect_floats("the output", target, host.device)
             expect_shape("the output", target, "the result's", result.shape)
@@ -182,13 +155,14 @@ class Operator:
             host.variant = self._variant(host, arguments)
         try:
             if self.compute:
-                results = self.listed(self.compute(host, *arguments, **options))
+                results = self.compute(host, arguments, **options)
+                results = [results] if self.single else results
             else:
                 shape, dtype, _, strides = signature(expected[0])
                 direct = out and _can_fill(out[0], expected[0], arrays)
                 results = out if direct else [host.empty(shape, dtype, strides)]
                 if self.fill and 0 not in shape:
-                    self.fill(host, results[0], *arguments, **options)
+                    self.fill(host, arguments, results[0], **options)
         finally:
             host.variant = outer
         for target, result in zip(out, results, strict=False):
@@ -206,12 +180,17 @@ def _can_fill(target: Array, wanted: Description, inputs: Sequence[Array]) -> bo
     )
 
 
-def always(*_: Any) -> bool:
+def constant(backward: Backward, grad_output: object, arguments: object) -> dict[str, Any]:
+    """For `gradients`: autograd takes the result for a constant."""
+    return {}
+
+
+def always(host: Host, arguments: object) -> bool:
     """For `replays`."""
     return True
 
 
-def in_cuda(host: Host, *_: Any) -> bool:
+def in_cuda(host: Host, arguments: object = None) -> bool:
     """For `replays`: on a GPU and in the emulator."""
     return host.backend != CPU
 
@@ -219,16 +198,28 @@ def in_cuda(host: Host, *_: Any) -> bool:
 _module = cache(importlib.import_module)
 
 
-def kernel_pass(host: Host, package: str, name: str, prefix: str = "") -> Callable[..., Any]:
-    """The function `name` of the package's cpu.py or cuda.py, unless the lab replaces `prefix + name`."""
+def kernel_pass(host: Host, package: str, name: str) -> Callable[..., Any]:
+    """The function `name` of the package's cpu.py or cuda.py, unless the lab replaces it."""
     file = "cpu" if host.backend == CPU else "cuda"
-    return host.variant.functions.get(prefix + name) or getattr(_module(f"{package}.{file}"), name)
+    return host.variant.functions.get(f"{package}.{name}") or getattr(_module(f"{package}.{file}"), name)
 
 
-def declared_operators() -> Iterator[Operator]:
+def declared_operators(packages: Sequence[str] = ()) -> Iterator[Operator[Any]]:
     """Those that the packages in ops/ declare."""
-    for package in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
-        yield from (x for x in vars(_module(package.name)).values() if isinstance(x, Operator))
+    for package in packages or registry.packages():
+        yield from (x for x in vars(_module(package)).values() if isinstance(x, Operator))
+
+
+@cache
+def implementations(part: str) -> dict[str, Callable[..., Any]]:
+    """By operator, the function that has its name in the file `part` of its folder, such as "reference"."""
+    return {
+        operator.name: getattr(file, operator.name)
+        for package in registry.packages()
+        for file in registry.parts(part, [package])
+        for operator in declared_operators([package])
+        if hasattr(file, operator.name)
+    }
 
 
 @cache

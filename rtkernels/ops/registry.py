@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -17,9 +17,9 @@ def packages() -> tuple[str, ...]:
     return tuple(module.name for module in found if module.ispkg)
 
 
-def parts(name: str) -> Iterator[ModuleType]:
+def parts(name: str, among: Iterable[str] | None = None) -> Iterator[ModuleType]:
     """Imports the file of this name from every folder that has one. It may be a folder of several files."""
-    for package in packages():
+    for package in packages() if among is None else among:
         if spec := importlib.util.find_spec(f"{package}.{name}"):
             inner = pkgutil.iter_modules(spec.submodule_search_locations or [], f"{spec.name}.")
             yield from map(importlib.import_module, [module.name for module in inner] or [spec.name])

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rtkernels.ops.tuning import LAUNCH, launch_table
+from rtkernels.ops.tuning import defaults, launch_table
 from rtkernels.runtime import cuda, files, source
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.route import Overrides
@@ -100,7 +100,7 @@ def _objection(entry: Entry, operators: Collection[str]) -> str:
         return "unknown operator"
     if digests(entry.sources) != entry.sources:
         return _STALE
-    if unknown := entry.launch.keys() - LAUNCH.keys():
+    if unknown := entry.launch.keys() - defaults().keys():
         return f"unknown launch parameter {min(unknown)!r}"
     try:
         launch_table(Overrides(tuning=entry.launch))

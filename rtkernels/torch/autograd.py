@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from rtkernels.ops.checks import Description
-from rtkernels.ops.declaration import Backward, Operator, Settings
+from rtkernels.ops.declaration import Backward, Operator, Settings, implementations
 from rtkernels.torch import private
 from rtkernels.torch.bridge import describe
-from rtkernels.torch.composed import COMPOSED
 from rtkernels.torch.pullback import pull_back
 
 
@@ -26,9 +25,8 @@ def remember(
     tensors: Sequence[Tensor],
     results: Sequence[Tensor],
 ) -> None:
-    names, needs = operator.array_names(settings), operator.with_gradient(settings)
-    tracked = [name for name, tensor in zip(names, tensors, strict=True) if tensor.requires_grad]
-    needs = [name for name in needs if name in tracked]
+    names, wanted = operator.array_names(settings), operator.with_gradient(settings)
+    needs = {name for name, x in zip(names, tensors, strict=True) if x.requires_grad and name in wanted}
     unread = operator.unread(needs) if operator.unread else () if operator.differentiable else names
     kept: list[Tensor | None] = list(tensors)
     described = {}
@@ -59,23 +57,22 @@ def _differentiate(
     settings: Settings,
     kept: Sequence[Any],
 ) -> list[Any]:
-    if operator.name not in COMPOSED:
+    """An operator with no `gradients` may be written again in its folder's derivatives.py, from `sample`."""
+    if operator.gradients or not (rewritten := implementations("derivatives").get(operator.name)):
         return operator.differentiate(backward, incoming, settings, kept)
     backward.expect_built_in()
     places = [at for at, name in enumerate(operator.array_names(settings)) if name in backward.needs]
 
     def composed(*moving: Tensor) -> Sequence[Tensor]:
         given = dict(enumerate(kept)) | dict(zip(places, moving, strict=True))
-        return operator.listed(
-            COMPOSED[operator.name](backward.call, *operator.join(settings, [*given.values()]))
-        )
+        return operator.listed(rewritten(backward.call, operator.join(settings, [*given.values()])))
 
     found = dict(zip(places, pull_back(composed, [kept[at] for at in places], incoming), strict=True))
     return [found.get(at) for at in range(len(kept))]
 
 
 def gradients(ctx: Any, call_on: Callable[..., Any], grad_outputs: Sequence[Tensor]) -> list[Any]:
-    """One for each tensor. `call_on(route, operator, *arguments)` runs the backward operators."""
+    """One for each tensor. `call_on(route, operator, arguments)` runs the backward operators."""
     operator, route, settings, needs, described = ctx.call
     kept = list(ctx.saved_tensors)
     for place, description in described.items():

@@ -11,45 +11,41 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
+from rtkernels.ops.arguments import Args
 from rtkernels.ops.checks import flat_pairs
 from rtkernels.ops.declaration import Operator, Settings
 from rtkernels.runtime.route import DEFAULT, current, expect_block_open, expect_no_kernel_changes
 from rtkernels.torch import autograd, batching, private, replay, shortcut
 from rtkernels.torch.bridge import describe, has_kernels
-from rtkernels.torch.reference import REFERENCES
-from rtkernels.torch.traced import reference_for_tracing
 
 CAN_COMPILE = torch.__version__ >= "2.10.dev0"
 
 
-def call(operator: Operator, *arguments: Any) -> Any:
+def call(operator: Operator[Args], arguments: Args) -> Any:
     if not CAN_COMPILE and is_compiling():  # straight to the error, before this dynamo trips on its own
-        return dispatch(DEFAULT, operator, *arguments)
+        return dispatch(DEFAULT, operator, *operator.split(arguments))
     route = current.route
     if route != DEFAULT and not is_compiling():
         expect_block_open()
-    return call_on(route, operator, *arguments)
+    return call_on(route, operator, arguments)
 
 
-def call_on(route: str, operator: Operator, *arguments: Any) -> Any:
+def call_on(route: str, operator: Operator[Args], arguments: Args) -> Any:
     settings, tensors = operator.split(arguments)
     by_reference = route.startswith("reference")
     if not (is_compiling() or by_reference) and (layout := shortcut.plain_layout(operator.name, tensors)):
         results = _run_directly(operator, route, settings, tensors, layout)
         return results[0] if operator.single else results
     if any(isinstance(x, Proxy) for x in tensors):  # torch.fx: nothing is known of them
-        return dispatch(
-            route, operator, *operator.join(settings, _detach_constants(operator, settings, tensors))
-        )
+        return dispatch(route, operator, settings, _detach_constants(operator, settings, tensors))
     _expect_tensors(operator, settings, tensors)
     tensors = _detach_constants(operator, settings, tensors)
     if by_reference or not has_kernels(tensors[0]):
         expect_no_kernel_changes(route, operator.name)
-        operator.infer(*operator.join(settings, [describe(x) for x in tensors]))
-        reference = (
-            reference_for_tracing(operator.name) if torch.jit.is_tracing() else REFERENCES[operator.name]
-        )
-        return reference(*operator.join(settings, tensors))
+        operator.expected(settings, [describe(x) for x in tensors])
+        import rtkernels.torch.references as references  # torch.compile can follow this, and not importlib
+
+        return references.reference_of(operator.name)(operator.join(settings, tensors))
     if private.transforms_active(tensors) and not private.in_legacy_batch(tensors):
         results = _apply_transformed(operator, (route, settings), *tensors)
         return results[0] if operator.single else results
@@ -59,7 +55,7 @@ def call_on(route: str, operator: Operator, *arguments: Any) -> Any:
             x.to(tensors[0].device, non_blocking=True) if name in operator.planned_from else x
             for name, x in zip(operator.array_names(settings), tensors, strict=True)
         ]
-    return dispatch(route, operator, *operator.join(settings, tensors))
+    return dispatch(route, operator, settings, tensors)
 
 
 def _expect_tensors(operator: Operator, settings: Settings, tensors: Sequence[Any]) -> None:
@@ -78,8 +74,8 @@ def _detach_constants(operator: Operator, settings: Settings, tensors: list[Any]
     return [x if name in wanted else x.detach() for name, x in zip(names, tensors, strict=True)]
 
 
-def dispatch(route: str, operator: Operator, *arguments: Any) -> Any:
-    listed = [list(x) if isinstance(x, tuple) else x for x in arguments]
+def dispatch(route: str, operator: Operator, settings: Settings, tensors: Sequence[Any]) -> Any:
+    listed = [list(x) if isinstance(x, tuple) else x for x in operator.flat(settings, tensors)]
     return getattr(torch.ops.rtkernels, operator.name).default(*listed, route)
 
 
@@ -118,7 +114,7 @@ class TransformedKernel(Kernel):
 
     @staticmethod
     def forward(operator: Operator, call: tuple[str, Settings], *tensors: Tensor) -> Any:  # type: ignore[override]
-        results = operator.listed(dispatch(call[0], operator, *operator.join(call[1], tensors)))
+        results = operator.listed(dispatch(call[0], operator, call[1], tensors))
         return tuple([x.detach() for x in results])  # forward mode trips over one that is a view of scratch
 
     @staticmethod

@@ -73,9 +73,7 @@ class TorchHost(Host):
     def __init__(self, device: str, route: str) -> None:
         gpu = gpu_of(device)
         stream = 0 if gpu is None else private.current_stream(gpu)
-        super().__init__(
-            device, route, torch.get_num_threads(), stream, torch.are_deterministic_algorithms_enabled()
-        )
+        super().__init__(device, route, torch.get_num_threads(), stream, private.is_deterministic())
 
     def empty(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
         strides = strides or dense_strides(shape)

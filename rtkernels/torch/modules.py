@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rtkernels.ops import attention, deform_conv, roi_align
 from rtkernels.ops.deform_conv.rules import make_pair, make_steps
-from rtkernels.ops.roi_align.rules import make_pooling
+from rtkernels.ops.roi_align.rules import PoolArgs, make_pooling
 from rtkernels.torch import binding
 
 
@@ -99,14 +99,14 @@ class MultiScaleDeformableAttention(nn.Module):
             value = value.masked_fill(key_padding_mask.bool().unsqueeze(2), 0)
         if reference_points.dim() == 4:  # mmcv broadcasts them
             reference_points = reference_points.expand(query.shape[0], query.shape[1], self.num_levels, -1)
-        sampled = binding.call(
-            attention.FUSED,
-            value.unflatten(2, (self.num_heads, -1)),
-            *binding.array_or_integers("spatial_shapes", spatial_shapes),
-            reference_points,
-            self.sampling_offsets(query).unflatten(2, (self.num_heads, self.num_levels, self.num_points, 2)),
-            self.attention_weights(query).unflatten(2, (self.num_heads, self.num_levels * self.num_points)),
+        shapes, sizes = binding.array_or_integers("spatial_shapes", spatial_shapes)
+        heads, levels, points = self.num_heads, self.num_levels, self.num_points
+        offsets = self.sampling_offsets(query).unflatten(2, (heads, levels, points, 2))
+        logits = self.attention_weights(query).unflatten(2, (heads, levels * points))
+        args = attention.FusedArgs(
+            value.unflatten(2, (heads, -1)), shapes, sizes, reference_points, offsets, logits
         )
+        sampled = binding.call(attention.FUSED, args)
         output = self.output_proj(sampled)
         return self.dropout(output if self.batch_first else output.transpose(0, 1)) + identity
 
@@ -134,13 +134,15 @@ class RoIAlignRotated(nn.Module):
             sampling_ratio if sample_num is None else sample_num,
         )
         pooling = make_pooling(size, [spatial_scale], ratio, aligned, clockwise)
-        self.output_size, self.spatial_scale = pooling[:2], pooling.scales[0]
-        self.sampling_ratio, self.aligned, self.clockwise = pooling[3:6]
+        self.output_size, self.spatial_scale = pooling.size, pooling.spatial_scales[0]
+        self.sampling_ratio, self.aligned, self.clockwise = pooling.sampling
         self.box_grad = box_grad
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
         settings = self.output_size, [self.spatial_scale], self.sampling_ratio, self.aligned, self.clockwise
-        return binding.call(roi_align.POOL, [input], rois, *make_pooling(*settings), bool(self.box_grad))
+        return binding.call(
+            roi_align.POOL, PoolArgs([input], rois, make_pooling(*settings), bool(self.box_grad))
+        )
 
     def extra_repr(self) -> str:
         return _settings(self, "output_size spatial_scale sampling_ratio aligned clockwise box_grad")
@@ -164,14 +166,14 @@ class MultiLevelRoIAlignRotated(nn.Module):
     ) -> None:
         super().__init__()
         pooling = make_pooling(output_size, spatial_scales, sampling_ratio, aligned, clockwise, finest_scale)
-        self.output_size, self.spatial_scales = pooling[:2], pooling.scales
-        self.sampling_ratio, self.aligned, self.clockwise, self.finest_scale = pooling[3:]
-        self.box_grad = box_grad
+        self.output_size, self.spatial_scales = pooling.size, pooling.spatial_scales
+        self.sampling_ratio, self.aligned, self.clockwise = pooling.sampling
+        self.finest_scale, self.box_grad = pooling.finest_scale, box_grad
 
     def forward(self, features: Sequence[Tensor], rois: Tensor) -> Tensor:
         settings = self.output_size, self.spatial_scales, self.sampling_ratio, self.aligned, self.clockwise
         pooling = make_pooling(*settings, self.finest_scale)
-        return binding.call(roi_align.POOL, list(features), rois, *pooling, bool(self.box_grad))
+        return binding.call(roi_align.POOL, PoolArgs(list(features), rois, pooling, bool(self.box_grad)))
 
     def extra_repr(self) -> str:
         return _settings(
@@ -215,7 +217,8 @@ class DeformConv2d(nn.Module):
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         steps = make_steps(self.stride, self.padding, self.dilation)
-        return binding.call(deform_conv.CONVOLVE, input, offset, self.weight, self.bias, mask, *steps)
+        args = deform_conv.ConvolveArgs(input, offset, self.weight, self.bias, mask, *steps)
+        return binding.call(deform_conv.CONVOLVE, args)
 
     def extra_repr(self) -> str:
         names = "in_channels out_channels kernel_size stride padding dilation groups"

@@ -25,6 +25,7 @@ def _find(path: str) -> Any:
 current_stream = _find("_C._cuda_getCurrentRawStream") or (
     lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
 )
+is_deterministic = _find("_C._get_deterministic_algorithms") or torch.are_deterministic_algorithms_enabled
 current_gpu = _find("_C._cuda_getDevice") or torch.cuda.current_device
 empty_on_cpu = _find("_C._dynamo.guards._empty_strided_cpu")
 empty_on_current_gpu = _find("_C._dynamo.guards._empty_strided_cuda")

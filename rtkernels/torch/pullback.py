@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,3 +47,15 @@ def _pull_back(
     return [
         torch.zeros_like(x) if found is None else found for x, found in zip(inputs, gradients, strict=True)
     ]
+
+
+def gradients_by(
+    names: Iterable[str], function: Callable[[Any], Tensor], arguments: Any, grad_output: Tensor
+) -> list[Tensor]:
+    """Of `function(arguments)`, by the fields of that record that have these names."""
+    moving = {name: getattr(arguments, name) for name in names}
+
+    def moved(*given: Tensor) -> list[Tensor]:
+        return [function(arguments._replace(**dict(zip(moving, given, strict=True))))]
+
+    return pull_back(moved, [*moving.values()], [grad_output])

@@ -30,8 +30,7 @@ def register(operator: Operator) -> None:
     name = f"rtkernels::{operator.name}"
 
     def split(arguments: Sequence[Any]) -> tuple[str, Settings, list[Any]]:
-        settings, tensors = operator.split(arguments[:-1])
-        return arguments[-1], tuple([tuple(x) if type(x) is list else x for x in settings]), tensors
+        return arguments[-1], *operator.split([*arguments[:-1]])
 
     def returned(results: Sequence[Tensor]) -> Any:
         return results[0] if operator.single else results if "[" in operator.returns else tuple(results)
@@ -46,8 +45,8 @@ def register(operator: Operator) -> None:
         if not CAN_COMPILE and tensors[0].device.type != "meta":
             raise RuntimeError(f"compiling or exporting {name} needs torch 2.10; this is {torch.__version__}")
         export.join_if_exporting()
-        expected = operator.infer(*operator.join(settings, [*map(describe, tensors)]))
-        return returned([new_like(tensors[0], result) for result in operator.listed(expected)])
+        expected = operator.expected(settings, [*map(describe, tensors)])
+        return returned([new_like(tensors[0], result) for result in expected])
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         route, settings, tensors = split(inputs)
@@ -57,7 +56,7 @@ def register(operator: Operator) -> None:
 
     def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
         found = autograd.gradients(ctx, call_on, incoming[0] if "[" in operator.returns else incoming)
-        by_argument = zip(operator.kinds, operator.join(ctx.call[2], found), strict=True)
+        by_argument = zip(operator.kinds, operator.flat(ctx.call[2], found), strict=True)
         # Where there are lists of tensors, torch takes any empty list for one, and wants as much back.
         lists = "Tensor[]" in (*operator.kinds, operator.returns)
         return *[
@@ -69,7 +68,10 @@ def register(operator: Operator) -> None:
         # False stands for no axis, since `split` takes None for an optional tensor that is absent.
         given = [False if at is None and x is not None else at for x, at in zip(arguments, axes, strict=True)]
         flat = [None if at is False else at for at in operator.split(given)[1]]
-        again = partial(dispatch, route)
+
+        def again(operator: Operator, arguments: Any) -> Any:
+            return dispatch(route, operator, *operator.split(arguments))
+
         return returned(batching.mapped(again, operator, settings, tensors, flat, info.batch_size)), 0
 
     def legacy_vmap(*arguments: Any) -> Any:

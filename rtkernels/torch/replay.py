@@ -6,6 +6,7 @@ Checking and planning a call take longer than most kernels do on a GPU, and a mo
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import starmap
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ _seen: set[Hashable] = set()
 _replays: dict[Hashable, Replay | None] = {}
 _address = Tensor.data_ptr
 _misalignment = (15).__and__  # kernels are specialised on alignment, up to 16 bytes
-_threads, _deterministic = torch.get_num_threads, torch.are_deterministic_algorithms_enabled
+_threads, _deterministic = torch.get_num_threads, private.is_deterministic
 
 
 def forget() -> None:
@@ -127,7 +128,7 @@ class _Recorder(TorchHost):
         constants = [*self.constants, self.tables]
 
         def replay(tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
-            made = [memory.allocate(*allocation) for allocation in allocations]
+            made = [*starmap(memory.allocate, allocations)]
             stream = 0 if gpu is None else private.current_stream(gpu)
             values: list[Any] = [stream, *tensors, *made, *addresses, *map(_address, made), *constants]
             for step, pick in steps:
@@ -142,14 +143,14 @@ def _run_afresh(
 ) -> list[Tensor]:
     # Many layouts never come again, so only the second call is recorded.
     again = key in _seen and key not in _replays
-    arrays = [view(tensor.detach() if again else tensor) for tensor in tensors]  # one may be given twice
+    arrays = [*map(view, map(Tensor.detach, tensors) if again else tensors)]  # one may be given twice
     host, arguments = TorchHost(arrays[0].device, route), operator.join(settings, arrays)
     # A variant's passes may do anything.
-    if again and operator.replays and not host.variant.functions and operator.replays(host, *arguments):
-        results = operator.run(recorder := _Recorder(route, arrays), *arguments)
+    if again and operator.replays and not host.variant.functions and operator.replays(host, arguments):
+        results = operator.run(recorder := _Recorder(route, arrays), arguments)
         _replays[key] = recorder.finish(results)
     else:
-        results = operator.run(host, *arguments)
+        results = operator.run(host, arguments)
         if again:
             _replays[key] = None
         elif key is not None:
@@ -170,7 +171,7 @@ def run(
     layout = layout or shortcut.layout_of(tensors)
     key = (operator, route, settings, _threads(), _deterministic(), layout, *map(_misalignment, addresses))
     for at in operator.planned_places:
-        if settings[at] and (table := operator.join(settings, tensors)[at]).is_cpu:
+        if settings[at] and (table := operator.flat(settings, tensors)[at]).is_cpu:
             key += (repr(table.tolist()),)
     replay = _replays.get(key)
     return replay(tensors, addresses) if replay else _run_afresh(key, operator, route, settings, tensors)

@@ -91,7 +91,7 @@ class Site:
         arrays = [*map(view, self.tensors)]
         with deterministic_mode(self.deterministic):
             host = _Planner(arrays[0].device, f"{self.backend}+{key_for(launch)}")
-            self.operator.run(host, *self.operator.join(self.settings, arrays))
+            self.operator.run(host, self.operator.join(self.settings, arrays))
         return Plan(host.kernels, tuple(host.launches))
 
     def entry(self, launch: Launch, speed_up: float) -> tuning_file.Entry:

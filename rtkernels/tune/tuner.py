@@ -22,7 +22,7 @@ import torch
 
 from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import operator_names
-from rtkernels.ops.tuning import LAUNCH, choices, is_switch
+from rtkernels.ops.tuning import choices, defaults, is_switch
 from rtkernels.runtime import cuda, emulator, route
 from rtkernels.runtime.host import default_threads
 from rtkernels.runtime.launch import CudaKernel
@@ -44,7 +44,7 @@ def described(launch: Launch) -> str:
 
 
 def parameters_of(record: Record) -> list[str]:
-    return [name for name in LAUNCH if name.startswith(record.kernels.launch_prefixes)]
+    return [name for name in defaults() if name.startswith(record.kernels.launch_prefixes)]
 
 
 def candidate_kernels(record: Record) -> list[Launch]:
@@ -159,7 +159,9 @@ class _Search:
         """Changes one parameter at a time. Gives the best such change, and all that helped, together."""
         changes = {
             name: [
-                {**start, name: value} for value in choices(name) if value != start.get(name, LAUNCH[name])
+                {**start, name: value}
+                for value in choices(name)
+                if value != start.get(name, defaults()[name])
             ]
             for name in names
         }

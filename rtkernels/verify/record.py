@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import rtkernels
+from rtkernels.ops.plain_forms import PlainForm
 from rtkernels.verify.calls import Call
 from rtkernels.verify.cases import Case
 
@@ -17,14 +18,12 @@ class Kernels:
     """What the lab can change."""
 
     package: str  # in rtkernels.ops
-    passes: Mapping[str, str]  # the key in a route's variant -> the function in its cpu.py and cuda.py
+    passes: tuple[str, ...]  # its functions in that package's cpu.py and cuda.py
     files: str  # a pattern for the bare names of its files in cuda_src
     launch_prefixes: tuple[str, ...] = ()  # of its parameters in the launch table
     typical: Sequence[Case] = ()  # small, but compiled as the usual workload is
-    contention: Sequence[
-        Case
-    ] = ()  # many samples on few pixels, so that a parallel function's threads collide
-    plain_forms: Mapping[str, Any] = field(default_factory=dict)  # see plain_forms.py
+    contention: Sequence[Case] = ()  # many samples on few pixels, so that a function's threads collide
+    plain_forms: Mapping[str, PlainForm] = field(default_factory=dict)  # for "forward" and "backward"
     takes_filter: bool = False  # a `Sampler` changes it
 
 
@@ -53,8 +52,8 @@ class Record:
     divisible: tuple[int, tuple[int, ...]] | None = None
     # Small cases that run the same compiled kernels as a call. The default is the quick ones, in its dtype.
     like: Callable[[Call], Sequence[Case]] | None = None
-    # The public call, from a registered operator's name and arguments, where those differ from its own.
-    captured: Callable[..., Call] | None = None
+    # The public call, from an operator's record of arguments, where that is not the function's own.
+    captured: Callable[[Any], Call] | None = None
 
     def miniatures(self, calls: Sequence[Call]) -> list[Case]:
         """Small cases that run the same compiled kernels as these calls."""

@@ -13,7 +13,7 @@ from rtkernels.cli import main
 from rtkernels.ops import tuning
 from rtkernels.ops.attention import cuda as attention_cuda
 from rtkernels.ops.attention.record import RECORD, Attention, realistic
-from rtkernels.ops.tuning import LAUNCH
+from rtkernels.ops.tuning import defaults
 from rtkernels.runtime import emulator
 from rtkernels.tune import tuner
 from rtkernels.tune.sites import sites_of
@@ -190,7 +190,7 @@ def test_every_parameter_belongs_to_a_record_with_a_workload():
     tuned = {
         name for record in records().values() if record.workloads for name in tuner.parameters_of(record)
     }
-    assert tuned == set(LAUNCH)
+    assert tuned == set(defaults())
 
 
 @pytest.mark.parametrize("name", [name for name, record in records().items() if record.workloads])

@@ -9,16 +9,15 @@ from pathlib import Path
 from commands import ROOT
 
 PUBLIC_FUNCTION = """
-from rtkernels.ops.scale import SCALE
+from rtkernels.ops.scale import SCALE, ScaleArgs
 
 
 def scale(input, factor):
-    return _binding(input).call(SCALE, input, float(factor))
+    return _binding(input).call(SCALE, ScaleArgs(input, float(factor)))
 """
 EDITS = {
     "_api.py": lambda text: text + PUBLIC_FUNCTION,
     "__init__.py": lambda text: text.replace("__all__ = [", '__all__ = ["scale",'),
-    "ops/tuning.py": lambda text: text.replace("LAUNCH = {", 'LAUNCH = {"scale_threads": 64,'),
 }
 IN_JAX = """
 def test_scale0_in_jax():
@@ -29,7 +28,7 @@ def test_scale0_in_jax():
 """
 
 
-def test_three_edits_make_an_operator_that_conforms(tmp_path):
+def test_two_folders_and_a_public_name_make_an_operator_that_conforms(tmp_path):
     for folder in ("rtkernels", "cuda_src", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", tmp_path)

@@ -28,7 +28,7 @@ import rtkernels
 import rtkernels.ext
 import rtkernels.torch
 from rtkernels.arrays.untraced import untraced
-from rtkernels.torch.reference import REFERENCES
+from rtkernels.torch.references import REFERENCES
 from rtkernels.torch.shortcut import plain_layout
 
 hardware = pytest.mark.parametrize(

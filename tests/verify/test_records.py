@@ -65,7 +65,7 @@ def toy(monkeypatch):
             workloads=workloads,
             suite="toys",
             rows=lambda device: rows.each_pass(workloads, contest, device),
-            kernels=Kernels(package="toy", passes={}, files="toy.cu"),
+            kernels=Kernels(package="toy", passes=(), files="toy.cu"),
         )
         monkeypatch.setattr(rtkernels, "toy", toy, raising=False)
         monkeypatch.setitem(records(), "toy", record)

@@ -12,6 +12,7 @@ from torch import Tensor
 from rtkernels.compat._boundary import extension_function
 from rtkernels.ext._tensors import packed_levels as packed_levels
 from rtkernels.ext._tensors import takes_reference
+from rtkernels.ops.arguments import Args
 from rtkernels.ops.declaration import Operator, Settings
 from rtkernels.runtime.route import current
 from rtkernels.torch import autograd, binding
@@ -38,13 +39,13 @@ class _Unevaluated(torch.autograd.Function):
 
 @torch.enable_grad()
 def gradients(
-    operator: Operator, prepare: Callable[..., Sequence[Any]], grad_output: Tensor, *tensors: Tensor
+    operator: Operator[Args], prepare: Callable[..., Args], grad_output: Tensor, *tensors: Tensor
 ) -> Sequence[Tensor]:
-    """Of `operator(*prepare(*tensors))`. The kernels' forward pass is not repeated."""
+    """Of `operator(prepare(*tensors))`. The kernels' forward pass is not repeated."""
     leaves = [x.detach().requires_grad_() for x in tensors]
     arguments = prepare(*leaves)
     if takes_reference(grad_output):
-        return torch.autograd.grad(binding.call(operator, *arguments), leaves, grad_output)
+        return torch.autograd.grad(binding.call(operator, arguments), leaves, grad_output)
     settings, arrays = operator.split(arguments)
     end = _Unevaluated.apply((operator, current.route, settings), grad_output.detach(), *arrays)
     return torch.autograd.grad(end, leaves)

@@ -14,7 +14,7 @@ from torch import Tensor
 from rtkernels.arrays.recording import is_recording
 from rtkernels.compat._boundary import overwrite, recordable
 from rtkernels.compat._deformable.composing import gradients
-from rtkernels.ops.deform_conv import CONVOLVE
+from rtkernels.ops.deform_conv import CONVOLVE, ConvolveArgs
 from rtkernels.ops.deform_conv.rules import make_steps, output_sides
 from rtkernels.torch import binding
 
@@ -35,7 +35,7 @@ class Layer(NamedTuple):
 
     def arguments(
         self, input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None
-    ) -> tuple[Any, ...]:
+    ) -> ConvolveArgs[Tensor]:
         if input.dim() == weight.dim() == offset.dim() == 4 and not is_recording():
             taps = self.kernel_h * self.kernel_w
             if weight.shape[2:] != self[:2] or weight.shape[1] * self.group != input.shape[1]:
@@ -48,7 +48,7 @@ class Layer(NamedTuple):
                     f"offset has {offset.shape[1]} channels; expected 2 * {taps} taps * "
                     f"{self.deformable_group} deformable groups"
                 )
-        return input, offset, weight, bias, mask, *make_steps(self[2:4], self[4:6], self[6:8])
+        return ConvolveArgs(input, offset, weight, bias, mask, *make_steps(self[2:4], self[4:6], self[6:8]))
 
 
 def _leading(field: Tensor, sides: Sequence[int]) -> Tensor:
@@ -80,7 +80,7 @@ def modulated_deform_conv(
         offset, mask = _leading(offset, sides), _leading(mask, sides)
     layer = Layer._make((*weight.shape[-2:], *steps[0], *steps[1], *steps[2], groups, deformable_groups))
     arguments = layer.arguments(input.type_as(offset), offset, weight, bias, mask)
-    return binding.call(CONVOLVE, *arguments).contiguous()
+    return binding.call(CONVOLVE, arguments).contiguous()
 
 
 def deform_conv(input: Tensor, offset: Tensor, weight: Tensor, *settings: Any) -> Tensor:
@@ -121,7 +121,7 @@ def deform_conv_forward(
     **kwargs: Any,
 ) -> None:
     layer = _v1_layer(*args, **kwargs)
-    _write(output, binding.call(CONVOLVE, *layer.arguments(input, offset, weight, None, None)))
+    _write(output, binding.call(CONVOLVE, layer.arguments(input, offset, weight, None, None)))
 
 
 def deform_conv_backward_input(
@@ -183,7 +183,7 @@ def modulated_deform_conv_forward(
     layer, with_bias = _v2_layer(*args, **kwargs)
     offset, mask = _leading(offset, output.shape[2:]), _leading(mask, output.shape[2:])
     arguments = layer.arguments(input, offset, weight, bias if with_bias else None, mask)
-    _write(output, binding.call(CONVOLVE, *arguments))
+    _write(output, binding.call(CONVOLVE, arguments))
 
 
 def modulated_deform_conv_backward(

@@ -25,7 +25,7 @@ def _layer(settings: Sequence[int]) -> Layer:
 def dcn_v2_forward(
     input: Tensor, weight: Tensor, bias: Tensor, offset: Tensor, mask: Tensor, *settings: int
 ) -> Tensor:
-    return binding.call(CONVOLVE, *_layer(settings).arguments(input, offset, weight, bias, mask)).contiguous()
+    return binding.call(CONVOLVE, _layer(settings).arguments(input, offset, weight, bias, mask)).contiguous()
 
 
 def dcn_v2_backward(

@@ -75,12 +75,12 @@ class _Window(NamedTuple):
         ):
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {[*sides, channels]}")
 
-    def _sampling(self, input: Tensor, offset: Tensor, weights: Tensor) -> tuple[Any, ...]:
+    def _sampling(self, input: Tensor, offset: Tensor, weights: Tensor) -> sample.GatherArgs[Tensor]:
         points = offset if self.offset_scale == 1 else widened(offset) * self.offset_scale
         value = _split(input, self.group, self.group_channels)
-        return value, points, weights, self._origins(offset), None, None, "linear", "zeros", ()
+        return sample.GatherArgs(value, sample.Where(points, weights, self._origins(offset)))
 
-    def v3(self, input: Tensor, offset: Tensor, mask: Tensor) -> tuple[Any, ...]:
+    def v3(self, input: Tensor, offset: Tensor, mask: Tensor) -> sample.GatherArgs[Tensor]:
         self._expect("offset", offset, input, self.group * self.taps * 2)
         self._expect("mask", mask, input, self.group * self.taps)
         offset, mask = (
@@ -89,7 +89,7 @@ class _Window(NamedTuple):
         )
         return self._sampling(input, offset, mask)
 
-    def v4(self, softmax: bool, input: Tensor, offset_mask: Tensor) -> tuple[Any, ...]:
+    def v4(self, softmax: bool, input: Tensor, offset_mask: Tensor) -> sample.GatherArgs[Tensor]:
         self._expect("offset_mask", offset_mask, input, used := self.group * self.taps * 3, padded=True)
         fields = _split(offset_mask[..., :used], self.group, 3 * self.taps)
         offset, mask = fields.split([2 * self.taps, self.taps], -1)
@@ -107,7 +107,7 @@ _SETTINGS = len(_Window._fields) - 1  # every function starts with these
 def dcnv3_forward(input: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> Tensor:
     _im2col_step, *remove_center = rest[_SETTINGS:]
     window = _Window(*rest[:_SETTINGS], *remove_center)
-    return binding.call(sample.GATHER, *window.v3(input, offset, mask)).flatten(3)
+    return binding.call(sample.GATHER, window.v3(input, offset, mask)).flatten(3)
 
 
 def dcnv3_backward(input: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> Sequence[Tensor]:
@@ -120,7 +120,7 @@ def dcnv3_backward(input: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> S
 def dcnv4_forward(input: Tensor, offset_mask: Tensor, *rest: Any) -> Tensor:
     _im2col_step, remove_center, _d_stride, _block_thread, softmax = rest[_SETTINGS:]
     window = _Window._make((*rest[:_SETTINGS], remove_center))
-    return binding.call(sample.GATHER, *window.v4(softmax, input, offset_mask)).flatten(3)
+    return binding.call(sample.GATHER, window.v4(softmax, input, offset_mask)).flatten(3)
 
 
 def dcnv4_backward(input: Tensor, offset_mask: Tensor, *rest: Any) -> Sequence[Tensor]:
@@ -131,20 +131,22 @@ def dcnv4_backward(input: Tensor, offset_mask: Tensor, *rest: Any) -> Sequence[T
     )
 
 
-def _attention(shapes: Tensor, starts: Tensor, points: int, value: Tensor, fields: Tensor) -> tuple[Any, ...]:
+def _attention(
+    shapes: Tensor, starts: Tensor, points: int, value: Tensor, fields: Tensor
+) -> attention.PlainArgs[Tensor]:
     """A head's fields are its locations, then its logits."""
     levels = int(shapes.shape[0])
     locations, logits = fields.split([2 * levels * points, levels * points], -1)
     weights = widened(logits).softmax(-1).unflatten(3, (levels, points))
     locations = locations.unflatten(3, (levels, points, 2))
-    return value, packed_levels(shapes, starts), (), locations, weights, (), "bilinear"
+    return attention.PlainArgs(value, packed_levels(shapes, starts), (), locations, weights)
 
 
 @recordable
 def flash_deform_attn_forward(
     value: Tensor, shapes: Tensor, starts: Tensor, fields: Tensor, im2col_step: int, points: int, *_: int
 ) -> Tensor:
-    return binding.call(attention.PLAIN, *_attention(shapes, starts, points, value, fields))
+    return binding.call(attention.PLAIN, _attention(shapes, starts, points, value, fields))
 
 
 def flash_deform_attn_backward(

@@ -27,22 +27,15 @@ def _attention(shapes: Tensor, starts: Tensor, feat: Tensor, locations: Tensor, 
     locations = torch.where(seen, locations, _OUTSIDE).flatten(1, 2)
     locations = locations[:, :, None, :, None, None].expand(-1, -1, groups, -1, levels, -1, -1).flatten(3, 4)
     weights = weights.flatten(3, 4).flatten(1, 2).transpose(2, 3)[..., None]
-    return (
-        feat.unflatten(2, (groups, -1)),
-        packed_levels(shapes, starts),
-        (),
-        locations,
-        weights,
-        (),
-        "bilinear",
-    )
+    value = feat.unflatten(2, (groups, -1))
+    return attention.PlainArgs(value, packed_levels(shapes, starts), (), locations, weights)
 
 
 @recordable
 def deformable_aggregation_forward(
     feat: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
 ) -> Tensor:
-    by_point = binding.call(attention.PLAIN, *_attention(shapes, starts, feat, locations, weights))
+    by_point = binding.call(attention.PLAIN, _attention(shapes, starts, feat, locations, weights))
     return by_point.unflatten(1, locations.shape[1:3]).sum(2)
 
 

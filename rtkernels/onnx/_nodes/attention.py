@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 def _run(
     allocate: Allocate, value: Array, shapes: Array, starts: Array, locations: Array, weights: Array
 ) -> None:
-    arguments = value, shapes, (), locations, weights, (), "bilinear"
-    output = allocate(attention.PLAIN.infer(*arguments).shape)
-    attention.PLAIN.run(NumpyHost(), *arguments, out=[output], starts=starts)
+    arguments = attention.PlainArgs(value, shapes, (), locations, weights)
+    output = allocate(attention.PLAIN.infer(arguments).shape)
+    attention.PLAIN.run(NumpyHost(), arguments, out=[output], starts=starts)
 
 
 def _lower(value: Value, shapes: Value, starts: Value, locations: Value, weights: Value) -> Value:

@@ -39,11 +39,11 @@ def _run(
     **attributes: Any,
 ) -> None:
     settings = _settings(**attributes)
-    call = rules.Call(input, offset, weight, bias, mask, *settings[:3])  # type: ignore[arg-type]
-    shape = CONVOLVE.infer(*call).shape
+    call = rules.ConvolveArgs(input, offset, weight, bias, mask, *settings[:3])  # type: ignore[arg-type]
+    shape = CONVOLVE.infer(call).shape
     if (found := (call.form.groups, call.form.offset_groups)) != settings[3:]:
         raise ValueError(f"groups and deform_groups are {settings[3:]}; the inputs' shapes give {found}")
-    CONVOLVE.run(NumpyHost(), *call, out=[allocate(shape)])
+    CONVOLVE.run(NumpyHost(), call, out=[allocate(shape)])
 
 
 def _lower(

@@ -27,7 +27,7 @@ def _run(
         ranks = all_scores[image, label].astype(np.float64)
         chosen = np.flatnonzero(ranks > score_threshold)
         candidates = from_numpy(all_boxes[image, chosen]), from_numpy(ranks[chosen])
-        keep = chosen[box_ops.NMS.run(host, *candidates, iou_threshold, None, True)[0].numpy()]
+        keep = chosen[box_ops.NMS.run(host, box_ops.NmsArgs(*candidates, iou_threshold, None))[0].numpy()]
         rows.append(np.stack(np.broadcast_arrays(image, label, keep), 1))
     selected = np.concatenate(rows)
     allocate(selected.shape).numpy()[:] = selected

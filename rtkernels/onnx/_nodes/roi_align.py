@@ -21,8 +21,8 @@ def _pooling(output_height: int, output_width: int, spatial_scale: float, **othe
 
 
 def _run(allocate: Allocate, features: Array, rois: Array, **attributes: Any) -> None:
-    arguments = [features], rois, *_pooling(**attributes), False
-    roi_align.POOL.run(NumpyHost(), *arguments, out=[allocate(roi_align.POOL.infer(*arguments).shape)])
+    arguments = rules.PoolArgs([features], rois, _pooling(**attributes))
+    roi_align.POOL.run(NumpyHost(), arguments, out=[allocate(roi_align.POOL.infer(arguments).shape)])
 
 
 def _lower(features: Value, rois: Value, **attributes: Any) -> Value:

@@ -1,31 +1,38 @@
-"""Multi-scale deformable attention, plain and fused, each with its backward operator.
-
-Level sizes come as the array `spatial_shapes` or, if that is None, flat in `level_sizes`.
-"""
+"""Multi-scale deformable attention, plain and fused, each with its backward operator."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import compress
 from typing import Any
 
 from rtkernels.ops import checks
 from rtkernels.ops.attention import rules
-from rtkernels.ops.attention.rules import Call, Form
+from rtkernels.ops.attention.rules import (
+    DenseInputs,
+    Form,
+    FusedArgs,
+    FusedBackwardArgs,
+    PlainArgs,
+    PlainBackwardArgs,
+)
 from rtkernels.ops.declaration import Backward, Operator, always, kernel_pass
 from rtkernels.runtime.arrays import CPU, Array, compute_dtype
 from rtkernels.runtime.host import Host
 
+_Args = PlainArgs[Array] | FusedArgs[Array]
+_BackwardArgs = PlainBackwardArgs[Array] | FusedBackwardArgs[Array]
 
-def _levels(
-    host: Host, pixels: int, shapes: Array | None, sizes: tuple[int, ...] | None, starts: Array | None
-) -> tuple[tuple[int, ...] | None, Array | None, Array | None]:
-    """A call's `sizes`, `shapes` and `starts`."""
+
+def _levels(host: Host, args: _Args, starts: Array | None) -> tuple[Any, Array | None, Array | None]:
+    """The `sizes`, `shapes` and `starts` of `DenseInputs`."""
+    shapes: Array | None = args.spatial_shapes
+    sizes: tuple[int, ...] | None = args.level_sizes
     count = len(sizes or ()) // 2 if shapes is None else shapes.shape[0]
     if shapes is not None and host.backend != CPU and shapes.device == host.device:
         sizes, shapes = None, host.dense(shapes, "int64")  # reading them would wait for the device
     elif shapes is not None:
-        sizes, shapes = rules.checked_sizes(pixels, *shapes.tolist()), None
+        sizes, shapes = rules.checked_sizes(args.value.shape[1], *shapes.tolist()), None
     if starts is None:
         return sizes, shapes, None
     checks.expect_shape("level_start_index", starts, "[L]", (count,))
@@ -39,124 +46,96 @@ def _levels(
     return sizes, shapes, host.dense(starts, "int64")
 
 
-def _plain_call(
-    host: Host,
-    value: Array,
-    shapes: Array | None,
-    sizes: tuple[int, ...],
-    locations: Array,
-    weights: Array,
-    points: tuple[int, ...] = (),
-    method: str = "bilinear",
-    starts: Array | None = None,
-    reference: Array | None = None,
-) -> Call:
+def _as_plain(args: _Args) -> PlainArgs[Array]:
+    """The kernels take the fused form's offsets and logits in the place of locations and weights."""
+    return args if isinstance(args, PlainArgs) else args.plain(args.sampling_offsets, args.attention_logits)
+
+
+def _dense_inputs(host: Host, args: _Args, starts: Array | None) -> DenseInputs:
     """`starts` other than the running sum are refused: by ValueError, or on a GPU by NaN."""
-    points = points or (locations.shape[4],) * locations.shape[3]
-    filter = (method == "bilinear" and host.variant.filter) or rules.METHODS[method]
+    plain, reference = _as_plain(args), args.reference_points if isinstance(args, FusedArgs) else None
+    value, locations, weights = plain.value, plain.sampling_locations, plain.attention_weights
+    filter = (plain.method == "bilinear" and host.variant.filter) or rules.METHODS[plain.method]
     filter.expect_parameters(0)
     dtypes = value.dtype, locations.dtype, weights.dtype, (reference or locations).dtype
     reference_size = reference.shape[3] if reference else 0
-    form = Form(value.shape[3], points, filter, *dtypes, reference_size, compute_dtype(*dtypes))
-    levels, dense = _levels(host, value.shape[1], shapes, sizes, starts), host.dense
-    return Call(form, dense(value), *levels, dense(locations), dense(weights), reference and dense(reference))
+    form = Form(value.shape[3], plain.points, filter, *dtypes, reference_size, compute_dtype(*dtypes))
+    levels, dense = _levels(host, args, starts), host.dense
+    samples = dense(locations), dense(weights), reference and dense(reference)
+    return DenseInputs(form, dense(value), *levels, *samples)
 
 
-def _fused_call(host: Host, *arguments: Any) -> Call:
-    value, shapes, sizes, reference, offsets, logits = arguments
-    return _plain_call(host, value, shapes, sizes, offsets, logits, reference=reference)
-
-
-def _reads_nothing(call: Call) -> bool:
+def _reads_nothing(call: DenseInputs) -> bool:
     return 0 in call.locations.shape or 0 in call.value.shape
 
 
-def _plain_kind(value: Array, *arguments: Any) -> str:
-    _, _, locations, _, points, method = arguments
-    counts = " ".join(map(str, points or (locations.shape[4],) * locations.shape[3]))
-    queries = "encoder" if locations.shape[1] == value.shape[1] else "decoder"
-    return f"{queries}, {value.shape[3]} channels, points {counts}, {method}"
+def _attend(host: Host, args: _Args, out: Array, starts: Array | None = None) -> None:
+    if _reads_nothing(call := _dense_inputs(host, args, starts)):
+        host.copy(out, host.zeros(out.shape, out.dtype))
+    else:
+        kernel_pass(host, __name__, "forward")(host, call, out)
 
 
-def _fused_kind(value: Array, *arguments: Any) -> str:
-    shapes, sizes, _, offsets, logits = arguments
-    return _plain_kind(value, shapes, sizes, offsets, logits, (), "bilinear")
+def _compute_gradients(host: Host, args: _BackwardArgs, starts: Array | None = None) -> list[Array]:
+    call, needs = _dense_inputs(host, args.forward, starts), [*args.needs, False][:4]
+    if _reads_nothing(call):
+        arrays: Any = call.value, call.locations, call.weights, call.reference
+        return [host.zeros(array.shape, array.dtype) for array in compress(arrays, needs)]
+    grad_output = host.dense(args.grad_output, call.value.dtype)
+    return [*compress(kernel_pass(host, __name__, "backward")(host, call, grad_output, needs), needs)]
+
+
+def _kind(args: _Args) -> str:
+    plain, (_, pixels, _, channels) = _as_plain(args), args.value.shape
+    queries = "encoder" if plain.sampling_locations.shape[1] == pixels else "decoder"
+    return f"{queries}, {channels} channels, points {' '.join(map(str, plain.points))}, {plain.method}"
 
 
 def _declare(
-    name: str,
-    parameters: str,
-    check: Callable[..., Any],
-    make_call: Callable[..., Call],
-    kind: Callable[..., str],
-    *inputs: str,
-) -> tuple[Operator, Operator]:
-    """`inputs` name the value, locations, weights and any reference points: the order of the gradients."""
-    parameters = f"Tensor value, Tensor? spatial_shapes, SymInt[] level_sizes, {parameters}"
-
-    def fill(host: Host, out: Array, *arguments: Any, **options: Any) -> None:
-        call = make_call(host, *arguments, **options)
-        if _reads_nothing(call):
-            host.copy(out, host.zeros(out.shape, out.dtype))
-        else:
-            kernel_pass(host, __name__, "forward", "attention_")(host, call, out)
-
-    def gradients(backward: Backward, grad_output: Any, *arguments: Any) -> dict[str, Any]:
+    name: str, arguments: Any, backward_arguments: Any, check: Callable[[Any], Any], inputs: tuple[str, ...]
+) -> tuple[Operator[Any], Operator[Any]]:
+    def gradients(backward: Backward, grad_output: Any, args: _Args) -> dict[str, Any]:
         needs = tuple([name in backward.needs for name in inputs])
-        found = backward.call(backward_operator, grad_output, needs, *arguments)
+        found = backward.call(backward_operator, backward_arguments(grad_output, needs, args))
         return dict(zip(compress(inputs, needs), found, strict=True))
 
-    def infer_gradients(grad_output: Any, needs: Sequence[bool], *arguments: Any) -> list[Any]:
-        checks.expect_gradient_of(check(*arguments), grad_output)
-        return [checks.like(arguments[operator.names.index(name)]) for name in compress(inputs, needs)]
-
-    def compute_gradients(host: Host, grad_output: Array, needs: Any, *arguments: Any, **options: Any) -> Any:
-        call, needs = make_call(host, *arguments, **options), [*needs, False][:4]
-        if _reads_nothing(call):
-            arrays: Any = call.value, call.locations, call.weights, call.reference
-            return [host.zeros(array.shape, array.dtype) for array in compress(arrays, needs)]
-        backward = kernel_pass(host, __name__, "backward", "attention_")
-        return [*compress(backward(host, call, host.dense(grad_output, call.value.dtype), needs), needs)]
+    def infer_gradients(args: _BackwardArgs) -> list[checks.Description]:
+        checks.expect_gradient_of(check(args.forward), args.grad_output)
+        return [checks.like(getattr(args.forward, name)) for name in compress(inputs, args.needs)]
 
     shared: dict[str, Any] = {"replays": always, "planned_from": ("spatial_shapes",)}
     operator = Operator(
         name,
-        parameters,
+        arguments,
         check,
-        fill=fill,
+        fill=_attend,
         gradients=gradients,
         differentiable=inputs,
         batched=inputs,
-        tuned_by=kind,
+        tuned_by=_kind,
         **shared,
     )
     backward_operator = Operator(
         f"{name}_backward",
-        f"Tensor grad_output, bool[] needs, {parameters}",
+        backward_arguments,
         infer_gradients,
         returns="Tensor[]",
-        compute=compute_gradients,
-        differentiable=("grad_output", *inputs),  # by torch/composed
+        compute=_compute_gradients,
+        differentiable=("grad_output", *inputs),  # by derivatives.py
         batched=("grad_output", *inputs),
-        tuned_by=lambda grad_output, needs, *arguments: kind(*arguments),
+        tuned_by=lambda args: _kind(args.forward),
         **shared,
     )
     return operator, backward_operator
 
 
+PLAIN: Operator[PlainArgs[Any]]
+PLAIN_BACKWARD: Operator[PlainBackwardArgs[Any]]
+FUSED: Operator[FusedArgs[Any]]
+FUSED_BACKWARD: Operator[FusedBackwardArgs[Any]]
 PLAIN, PLAIN_BACKWARD = _declare(
-    "ms_deform_attn",
-    "Tensor sampling_locations, Tensor attention_weights, int[] points_per_level, str method",
-    rules.check_plain,
-    _plain_call,
-    _plain_kind,
-    *("value", "sampling_locations", "attention_weights"),
+    "ms_deform_attn", PlainArgs, PlainBackwardArgs, rules.check_plain, rules.PLAIN_INPUTS
 )
 FUSED, FUSED_BACKWARD = _declare(
-    "ms_deform_attn_fused",
-    "Tensor reference_points, Tensor sampling_offsets, Tensor attention_logits",
-    rules.check_fused,
-    _fused_call,
-    _fused_kind,
-    *("value", "sampling_offsets", "attention_logits", "reference_points"),
+    "ms_deform_attn_fused", FusedArgs, FusedBackwardArgs, rules.check_fused, rules.FUSED_INPUTS
 )

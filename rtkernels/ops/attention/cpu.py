@@ -13,7 +13,7 @@ import numpy as np
 from rtkernels.ops.attention import cpu_kernels as kernels
 from rtkernels.ops.attention import cpu_scatter
 from rtkernels.ops.attention.cpu_samples import sample_lanes
-from rtkernels.ops.attention.rules import Call
+from rtkernels.ops.attention.rules import DenseInputs
 from rtkernels.runtime.arrays import Array, from_numpy
 from rtkernels.runtime.cpu.kernel import Address
 from rtkernels.runtime.cpu.memory import in_whole_lines
@@ -60,7 +60,7 @@ def _encoder_order(sizes: tuple[int, ...]) -> Array:
     return from_numpy(np.concatenate(keys).argsort(kind="stable").astype(np.int32))
 
 
-def _group_for(call: Call, lanes: int) -> int:
+def _group_for(call: DenseInputs, lanes: int) -> int:
     """How many heads share a vector, where one has too few samples to fill it."""
     samples, (_, pixels, heads, channels) = sum(call.form.points), call.value.shape
     if lanes % samples or pixels * heads * channels >= _MOST_PACKED:
@@ -76,7 +76,7 @@ def _goes_past_cache(array: Array, run: int) -> bool:
 
 
 class _Work:
-    def __init__(self, host: Host, call: Call, rows: Array) -> None:
+    def __init__(self, host: Host, call: DenseInputs, rows: Array) -> None:
         assert call.sizes is not None
         self.host, self.call, self.rows, self.sizes = host, call, rows, call.sizes
         images, self.pixels, self.heads, self.channels = call.value.shape
@@ -194,11 +194,11 @@ def split_planes(planes: int, levels: int, channels: int, workers: int) -> tuple
     return by_level, band
 
 
-def forward(host: Host, call: Call, out: Array) -> None:
+def forward(host: Host, call: DenseInputs, out: Array) -> None:
     _Work(host, call, out).read_values()
 
 
-def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) -> list[Array | None]:
+def backward(host: Host, call: DenseInputs, grad_output: Array, needs: Sequence[bool]) -> list[Array | None]:
     work = _Work(host, call, grad_output)
     gradients: list[Array | None] = [None] * 4
     if any(needs[1:]):

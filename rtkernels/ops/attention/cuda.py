@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from rtkernels.ops.attention.rules import Call, Form
+from rtkernels.ops.attention.rules import DenseInputs, Form
 from rtkernels.ops.checks import MAX_SIDE
 from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.tuning import launch_table
@@ -16,6 +16,23 @@ from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.route import Overrides
 from rtkernels.runtime.source import C_TYPES
 
+LAUNCH = {
+    "attention_forward_threads": 256,
+    "attention_backward_threads": 128,
+    "attention_forward_lanes": 32,
+    "attention_backward_lanes": 32,
+    "attention_forward_unroll": 2,
+    "attention_backward_unroll": 2,
+    # attention_patch_forward.cu. A patch is `turns` blocks' worth of queries, in a strip of `rows` rows.
+    "attention_patch_forward": False,
+    "attention_patch_threads": 512,
+    "attention_patch_turns": 4,
+    "attention_patch_rows": 16,
+    # attention_scatter.cu. A patch has a query for every four threads.
+    "attention_scatter": False,
+    "attention_scatter_threads": 512,
+    "attention_scatter_rows": 8,
+}
 _EXCHANGE_BYTES, _SHARED_BYTES = 40 << 10, 48 << 10
 _SCATTER_OWNERS, _SCATTER_LANES = 4, 8  # a level's usual points, and a head's usual vectors
 _MOST_TURNS = 1024
@@ -92,7 +109,7 @@ def scatter_plan(form: Form, alignment: int, variant: Overrides, sink: str) -> P
     return Plan(kernel, threads, threads // _SCATTER_OWNERS, spans)
 
 
-def _launch(host: Host, chosen: Plan, call: Call, first: Sequence[Array], *last: Any) -> None:
+def _launch(host: Host, chosen: Plan, call: DenseInputs, first: Sequence[Array], *last: Any) -> None:
     """`first` and `last` are the arguments before and after those that describe the samples."""
     images, pixels, heads, _ = call.value.shape
     queries = call.locations.shape[1]
@@ -102,7 +119,7 @@ def _launch(host: Host, chosen: Plan, call: Call, first: Sequence[Array], *last:
     chosen.kernel.launch(host, grid, chosen.threads, *first, *samples, *last)
 
 
-def forward(host: Host, call: Call, out: Array) -> None:
+def forward(host: Host, call: DenseInputs, out: Array) -> None:
     chosen = plan(call.form, sampling.alignment(call.value, out), host.variant)
     if chosen.kernel.entry == "attention_forward":
         _launch(host, chosen, call, [call.value], out)
@@ -113,7 +130,7 @@ def forward(host: Host, call: Call, out: Array) -> None:
     _launch(host, chosen, call, [call.value], out, turns)
 
 
-def backward(host: Host, call: Call, grad_output: Array, needs: Sequence[bool]) -> list[Array | None]:
+def backward(host: Host, call: DenseInputs, grad_output: Array, needs: Sequence[bool]) -> list[Array | None]:
     form = call.form
     locations = weights = per_head = value = reference = None
     if any(needs[1:]):

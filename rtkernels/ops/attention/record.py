@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rtkernels.ops.attention import plain_form
+from rtkernels.ops.attention.rules import FusedArgs, PlainArgs
 from rtkernels.tune import rows
 from rtkernels.tune.timing import Contest
-from rtkernels.verify import plain_forms
 from rtkernels.verify.calls import Call
 from rtkernels.verify.cases import Case, Levels
 from rtkernels.verify.record import Kernels, Record
@@ -118,15 +119,15 @@ def _like(call: Call) -> list[Attention]:
     )
 
 
-def _captured(function: str, value: Tensor, shapes: Tensor | None, sizes: list[int], *rest: Any) -> Call:
-    sizes = sizes if shapes is None else shapes.flatten().tolist()
-    levels = tuple(zip(sizes[::2], sizes[1::2], strict=True))
-    if function.endswith("fused"):
-        return RECORD.call(function, value, levels, *rest)
-    locations, weights, points, method = rest
-    kwargs = {"points_per_level": points} if points else {}
-    kwargs |= {} if method == "bilinear" else {"method": method}
-    return RECORD.call(function, value, levels, locations, weights, **kwargs)
+def _captured(args: PlainArgs[Tensor] | FusedArgs[Tensor]) -> Call:
+    sizes = args.level_sizes if args.spatial_shapes is None else args.spatial_shapes.flatten().tolist()
+    maps = args.value, tuple(zip(sizes[::2], sizes[1::2], strict=True))
+    if isinstance(args, FusedArgs):
+        samples = args.reference_points, args.sampling_offsets, args.attention_logits
+        return RECORD.call("ms_deform_attn_fused", *maps, *samples)
+    kwargs: dict[str, Any] = {"points_per_level": args.points_per_level} if args.points_per_level else {}
+    kwargs |= {} if args.method == "bilinear" else {"method": args.method}
+    return RECORD.call("ms_deform_attn", *maps, args.sampling_locations, args.attention_weights, **kwargs)
 
 
 def pixel_centres(levels: Any) -> Tensor:
@@ -267,12 +268,12 @@ RECORD: Record = Record(
     captured=_captured,
     kernels=Kernels(
         package="attention",
-        passes={"attention_forward": "forward", "attention_backward": "backward"},
+        passes=("forward", "backward"),
         files="attention_*.cu",
         launch_prefixes=("attention_",),
         typical=[Attention(levels=((2, 2),) * 4, points=(4,) * 4)],
         contention=[Attention(topic="contention", queries=8000, heads=1)],
-        plain_forms=plain_forms.ATTENTION,
+        plain_forms=plain_form.FORMS,
         takes_filter=True,
     ),
 )

@@ -5,9 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Generic
+
+from typing_extensions import NamedTuple
 
 from rtkernels.ops import checks
+from rtkernels.ops.arguments import Sizes, T
 from rtkernels.ops.checks import (
     Described,
     Description,
@@ -21,6 +24,49 @@ from rtkernels.runtime.arrays import CPU, Array
 
 MAX_POINTS = 512  # of one head, over all levels
 METHODS = {"bilinear": BILINEAR, "discrete": DISCRETE}
+# The arrays that have gradients, in the order in which the backward operators take `needs` and give results.
+PLAIN_INPUTS = "value", "sampling_locations", "attention_weights"
+FUSED_INPUTS = "value", "sampling_offsets", "attention_logits", "reference_points"
+
+
+class PlainArgs(NamedTuple, Generic[T]):
+    value: T
+    spatial_shapes: T | None
+    level_sizes: Sizes  # height, width, height, width... if there is no `spatial_shapes`
+    sampling_locations: T
+    attention_weights: T
+    points_per_level: tuple[int, ...] = ()  # empty if it was not given
+    method: str = "bilinear"
+
+    @property
+    def points(self) -> tuple[int, ...]:
+        """Of each level."""
+        shape = self.sampling_locations.shape
+        return self.points_per_level or (shape[4],) * shape[3]
+
+
+class FusedArgs(NamedTuple, Generic[T]):
+    value: T
+    spatial_shapes: T | None
+    level_sizes: Sizes
+    reference_points: T
+    sampling_offsets: T
+    attention_logits: T
+
+    def plain(self, locations: Any, weights: Any) -> PlainArgs[T]:
+        return PlainArgs(self.value, self.spatial_shapes, self.level_sizes, locations, weights)
+
+
+class PlainBackwardArgs(NamedTuple, Generic[T]):
+    grad_output: T
+    needs: tuple[bool, ...]
+    forward: PlainArgs[T]
+
+
+class FusedBackwardArgs(NamedTuple, Generic[T]):
+    grad_output: T
+    needs: tuple[bool, ...]
+    forward: FusedArgs[T]
 
 
 class Form(NamedTuple):
@@ -37,7 +83,7 @@ class Form(NamedTuple):
     real: str
 
 
-class Call(NamedTuple):
+class DenseInputs(NamedTuple):
     """Checked and contiguous inputs. Level sizes are in `sizes`, or else on the device in `shapes`."""
 
     form: Form
@@ -81,8 +127,9 @@ def check_starts(starts: Sequence[int], sizes: Sequence[int]) -> None:
         )
 
 
-def _check_levels(value: Described, shapes: Described | None, sizes: Sequence[Any]) -> Any:
+def _check_levels(args: PlainArgs[Described] | FusedArgs[Described]) -> Any:
     """Returns L."""
+    value, shapes, sizes = args.value, args.spatial_shapes, args.level_sizes
     if len(value.shape) != 4:
         raise wrong_shape("value", value, "[B, S, H, D]")
     expect_floats("value", value, value.device)
@@ -118,20 +165,12 @@ def _check_per_point(name: str, array: Described, value: Described, levels: int)
     return points
 
 
-def check_plain(
-    value: Described,
-    shapes: Described | None,
-    sizes: Sequence[Any],
-    locations: Described,
-    weights: Described,
-    points_per_level: Sequence[int],
-    method: str,
-) -> Description:
-    """`points_per_level` is empty when it was not given."""
-    levels = _check_levels(value, shapes, sizes)
+def check_plain(args: PlainArgs[Described]) -> Description:
+    value, locations, weights = args.value, args.sampling_locations, args.attention_weights
+    levels, points_per_level = _check_levels(args), args.points_per_level
     expect_floats("sampling_locations", locations, value.device)
     expect_floats("attention_weights", weights, value.device)
-    checks.expect_choice("method", method, METHODS)
+    checks.expect_choice("method", args.method, METHODS)
     if not points_per_level:
         _check_per_point("sampling_locations", locations, value, levels)
         expect_shape("attention_weights", weights, "[B, Q, H, L, P]", locations.shape[:5])
@@ -149,15 +188,9 @@ def check_plain(
     return _result(value, locations)
 
 
-def check_fused(
-    value: Described,
-    shapes: Described | None,
-    sizes: Sequence[Any],
-    reference: Described,
-    offsets: Described,
-    logits: Described,
-) -> Description:
-    levels = _check_levels(value, shapes, sizes)
+def check_fused(args: FusedArgs[Described]) -> Description:
+    value, reference, offsets = args.value, args.reference_points, args.sampling_offsets
+    levels, logits = _check_levels(args), args.attention_logits
     expect_floats("reference_points", reference, value.device)
     expect_floats("sampling_offsets", offsets, value.device)
     expect_floats("attention_logits", logits, value.device)

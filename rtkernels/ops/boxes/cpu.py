@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from rtkernels.ops.boxes import cpu_kernels as kernels
 from rtkernels.ops.boxes import cpu_nms
 from rtkernels.ops.boxes.cpu_kernels import BOXES_PER_TASK, RotatedBoxes, Shapes
 from rtkernels.ops.boxes.cpu_table import TILE, table_bytes
+from rtkernels.ops.boxes.rules import NmsArgs, Pairs, cut_for
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
 from rtkernels.runtime.host import Host
@@ -15,10 +17,7 @@ from rtkernels.runtime.launch import blocks_for
 
 # Rough costs in multiply-adds, for choosing the number of workers.
 _BOX_COST, _PAIR_COST = 100, 8
-
-
-def _turn(clockwise: bool) -> float:
-    return 1.0 if clockwise else -1.0
+_TURNS = {True: 1.0, False: -1.0}  # by `clockwise`
 
 
 def run_per_box(host: Host, kernel: Any, count: int, arguments: tuple[Any, ...]) -> None:
@@ -32,72 +31,42 @@ def _table(
 ) -> Array:
     count = boxes.shape[0]
     table = host.empty((table_bytes(count, shapes.fields),), "uint8")
-    arguments = kernels.Tabulation(boxes.address, count, _turn(clockwise), table.address, order, unbounded)
+    arguments = kernels.Tabulation(boxes.address, count, _TURNS[clockwise], table.address, order, unbounded)
     run_per_box(host, kernels.tabulate(shapes, boxes.dtype, bool(order)), count, arguments)
     return table
 
 
-def aligned(
-    shapes: type[Shapes],
-    host: Host,
-    first: Array,
-    second: Array,
-    over_first: bool,
-    clockwise: bool,
-    *arrays: Array,
-) -> None:
+def aligned(shapes: type[Shapes], host: Host, pairs: Pairs, *arrays: Array) -> None:
     """`arrays`: the ratios; or for the backward pass their gradient, then where the two results go."""
-    count, addresses = first.shape[0], [array.address for array in arrays]
-    arguments = kernels.Aligned(
-        first.address, second.address, count, over_first, _turn(clockwise), *addresses
-    )
-    run_per_box(host, kernels.aligned(shapes, first.dtype, second.dtype, len(arrays) > 1), count, arguments)
+    first, second, count = pairs.first, pairs.second, pairs.first.shape[0]
+    inputs = first.address, second.address, count, pairs.over_first, _TURNS[pairs.clockwise]
+    kernel = kernels.aligned(shapes, first.dtype, second.dtype, len(arrays) > 1)
+    run_per_box(host, kernel, count, kernels.Aligned(*inputs, *[array.address for array in arrays]))
 
 
-def pairwise(
-    shapes: tuple[type[Shapes], type[Shapes]],
-    host: Host,
-    first: Array,
-    second: Array,
-    over_first: bool,
-    clockwise: bool,
-    ious: Array,
-) -> None:
+def pairwise(first: type[Shapes], second: type[Shapes], host: Host, pairs: Pairs, ious: Array) -> None:
     rows, columns = ious.shape
-    row_table, column_table = (
-        _table(host, shapes[0], first, clockwise),
-        _table(host, shapes[1], second, clockwise),
-    )
+    row_table = _table(host, first, pairs.first, pairs.clockwise)
+    column_table = _table(host, second, pairs.second, pairs.clockwise)
     workers, tiles = workers_for(rows * columns * _PAIR_COST, host.threads), blocks_for(columns, TILE)
     band = tile_for(rows, tiles, workers)
     arguments = kernels.Pairwise(
-        row_table.address, rows, column_table.address, columns, over_first, band, ious.address
+        row_table.address, rows, column_table.address, columns, pairs.over_first, band, ious.address
     )
-    kernels.pairwise(*shapes, ious.dtype).run(host, blocks_for(rows, band) * tiles, workers, arguments)
+    kernels.pairwise(first, second, ious.dtype).run(host, blocks_for(rows, band) * tiles, workers, arguments)
 
 
-def box_iou(host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array) -> None:
+def iou(host: Host, pairs: Pairs, ious: Array, shapes: type[Shapes] = RotatedBoxes) -> None:
     if len(ious.shape) == 1:
-        aligned(RotatedBoxes, host, first, second, over_first, clockwise, ious)
+        aligned(shapes, host, pairs, ious)
     else:
-        pairwise((RotatedBoxes, RotatedBoxes), host, first, second, over_first, clockwise, ious)
+        pairwise(shapes, shapes, host, pairs, ious)
 
 
-def box_iou_backward(
-    host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, *gradients: Array
-) -> None:
-    aligned(RotatedBoxes, host, first, second, over_first, clockwise, *gradients)
+iou_backward = partial(aligned, RotatedBoxes)
 
 
-def nms(
-    host: Host,
-    boxes: Array,
-    scores: Array,
-    labels: Array | None,
-    cut: float,
-    clockwise: bool,
-    shapes: type[Shapes] = RotatedBoxes,
-) -> Array:
-    order = cpu_nms.ranking(host, scores)
-    table = _table(host, shapes, boxes, clockwise, order.ctypes.data, unbounded=cut < 0)
-    return cpu_nms.sweep(host, shapes, table, order, labels, cut)
+def nms(host: Host, args: NmsArgs[Array], shapes: type[Shapes] = RotatedBoxes) -> Array:
+    order, cut = cpu_nms.ranking(host, args.scores), cut_for(args.iou_threshold, args.dets.dtype)
+    table = _table(host, shapes, args.dets, args.clockwise, order.ctypes.data, unbounded=cut < 0)
+    return cpu_nms.sweep(host, shapes, table, order, args.labels, cut)

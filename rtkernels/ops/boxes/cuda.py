@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rtkernels.ops.boxes import rules
+from rtkernels.ops.boxes.rules import NmsArgs, Pairs
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime import cuda
 from rtkernels.runtime.arrays import CPU, Array
@@ -14,6 +15,8 @@ from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.route import Overrides
 from rtkernels.runtime.source import C_TYPES
 
+# NMS settles a chunk of boxes at a time, with a mask of chunk² bits.
+LAUNCH = {"box_threads": 128, "nms_chunk": 4096}
 _WORD = 64  # boxes in a tile, and bits in a word of the mask
 Constants = tuple[tuple[str, float], ...]
 
@@ -27,9 +30,9 @@ class Plan(NamedTuple):
         """One thread for each item."""
         self.kernel.launch(host, blocks_for(items, self.threads), self.threads, *arguments)
 
-    def launch_pairwise(self, host: Host, rows: int, columns: int, *arguments: Any) -> None:
+    def launch_pairwise(self, host: Host, out: Array, *arguments: Any) -> None:
         """A block for each tile of rows, and a thread for each column."""
-        blocks = blocks_for(rows, _WORD) * blocks_for(columns, self.threads)
+        blocks = blocks_for(out.shape[0], _WORD) * blocks_for(out.shape[1], self.threads)
         self.kernel.launch(host, blocks, self.threads, *arguments)
 
 
@@ -51,46 +54,33 @@ def plan(name: str, variant: Overrides, constants: Constants = (), **dtypes: str
     return Plan(CudaKernel(f"{name}.cu", name, macros, variant), threads, words)
 
 
-def _aligned(host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array) -> None:
-    chosen = plan("box_iou_aligned", host.variant, FIRST_T=first.dtype, SECOND_T=second.dtype)
-    chosen.launch(host, ious.size, first, second, ious.size, over_first, clockwise, ious)
+def _pair_plan(host: Host, name: str, pairs: Pairs) -> Plan:
+    return plan(name, host.variant, FIRST_T=pairs.first.dtype, SECOND_T=pairs.second.dtype)
 
 
-def box_iou_backward(
-    host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, *gradients: Array
-) -> None:
+def iou(host: Host, pairs: Pairs, ious: Array) -> None:
+    arguments = pairs.first, pairs.second, *ious.shape, pairs.over_first, pairs.clockwise, ious
+    if len(ious.shape) == 1:
+        _pair_plan(host, "box_iou_aligned", pairs).launch(host, ious.size, *arguments)
+    else:
+        _pair_plan(host, "box_iou_pairwise", pairs).launch_pairwise(host, ious, *arguments)
+
+
+def iou_backward(host: Host, pairs: Pairs, *gradients: Array) -> None:
     """`gradients`: the incoming one, then where the two results go."""
-    count = first.shape[0]
-    chosen = plan("box_iou_backward", host.variant, FIRST_T=first.dtype, SECOND_T=second.dtype)
-    chosen.launch(host, count, first, second, count, over_first, clockwise, *gradients)
+    count, chosen = pairs.first.shape[0], _pair_plan(host, "box_iou_backward", pairs)
+    chosen.launch(
+        host, count, pairs.first, pairs.second, count, pairs.over_first, pairs.clockwise, *gradients
+    )
 
 
-def _pairwise(
-    host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array
-) -> None:
-    rows, columns = ious.shape
-    chosen = plan("box_iou_pairwise", host.variant, FIRST_T=first.dtype, SECOND_T=second.dtype)
-    chosen.launch_pairwise(host, rows, columns, first, second, rows, columns, over_first, clockwise, ious)
-
-
-def box_iou(host: Host, first: Array, second: Array, over_first: bool, clockwise: bool, ious: Array) -> None:
-    (_aligned if len(ious.shape) == 1 else _pairwise)(host, first, second, over_first, clockwise, ious)
-
-
-def nms(
-    host: Host,
-    boxes: Array,
-    scores: Array,
-    labels: Array | None,
-    cut: float,
-    clockwise: bool,
-    constants: Constants = (),
-    fields: int = 6,
-) -> Array:
+def nms(host: Host, args: NmsArgs[Array], constants: Constants = (), fields: int = 6) -> Array:
     """Sorts, then takes a chunk at a time, so that the mask of overlaps never outgrows one chunk's.
 
     `constants` can choose another `Shape` in box_tile.cuh, which is `fields` doubles long.
     """
+    boxes, scores, labels = args.dets, args.scores, args.labels
+    cut, clockwise = rules.cut_for(args.iou_threshold, boxes.dtype), args.clockwise
     count, label_dtype = boxes.shape[0], "int64" if labels is None else labels.dtype
     sort = plan(
         "nms_sort", host.variant, constants, BOX_T=boxes.dtype, SCORE_T=scores.dtype, LABEL_T=label_dtype

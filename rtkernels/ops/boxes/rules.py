@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Generic
 
 import numpy as np
+from typing_extensions import NamedTuple
 
+from rtkernels.ops.arguments import T
 from rtkernels.ops.checks import (
     Described,
     Description,
     expect_at_most,
     expect_choice,
     expect_floats,
+    expect_gradient_of,
     expect_shape,
+    like,
     wrong_shape,
 )
-from rtkernels.runtime.arrays import FLOATS
+from rtkernels.runtime.arrays import FLOATS, Array
 
 MODES = ("iou", "iof")
 MAX_BOXES = 2**31 - 1
@@ -28,6 +32,39 @@ QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-2
 OWN_ANGLES = 2.0**20
 # Widens a box's upright bounds past their rounding error, so that they never decide a result.
 BOUNDS_SLACK = 1 + 2.0**-30
+
+
+class IouArgs(NamedTuple, Generic[T]):
+    bboxes1: T
+    bboxes2: T
+    mode: str
+    aligned: bool
+    clockwise: bool = True
+
+
+class IouBackwardArgs(NamedTuple, Generic[T]):
+    grad_output: T
+    bboxes1: T
+    bboxes2: T
+    mode: str
+    clockwise: bool = True
+
+
+class NmsArgs(NamedTuple, Generic[T]):
+    dets: T
+    scores: T
+    iou_threshold: float
+    labels: T | None
+    clockwise: bool = True
+
+
+class Pairs(NamedTuple):
+    """Contiguous shapes to compare, as the passes take them."""
+
+    first: Array
+    second: Array
+    over_first: bool = False  # the shared area is divided by the first's, and not by the union
+    clockwise: bool = True
 
 
 class Row(NamedTuple):
@@ -46,16 +83,20 @@ class Row(NamedTuple):
 BOX = Row(5, "cx, cy, w, h, radians")
 
 
-def check_iou(
-    first: Described, second: Described, mode: str, aligned: bool, *_: Any, row: Row = BOX
-) -> Description:
-    expect_choice("mode", mode, MODES)
+def check_iou(args: IouArgs[Described], row: Row = BOX) -> Description:
+    first, second, aligned = args.bboxes1, args.bboxes2, args.aligned
+    expect_choice("mode", args.mode, MODES)
     row.check("bboxes1", first, first.device)
     row.check("bboxes2", second, first.device)
     if aligned:
         expect_shape("bboxes2", second, f"with aligned=True that of bboxes1, [N, {row.width}]", first.shape)
     shape = first.shape[:1] if aligned else (first.shape[0], second.shape[0])
     return Description(shape, first.dtype, first.device)
+
+
+def check_iou_backward(args: IouBackwardArgs[Described], row: Row = BOX) -> list[Description]:
+    expect_gradient_of(check_iou(IouArgs(args.bboxes1, args.bboxes2, args.mode, True), row), args.grad_output)
+    return [like(args.bboxes1), like(args.bboxes2)]
 
 
 def mode_of_flag(flag: int) -> str:
@@ -72,13 +113,12 @@ def make_threshold(threshold: Any) -> float:
     raise TypeError(f"iou_threshold is {threshold!r}; expected a number")
 
 
-def check_nms(
-    boxes: Described, scores: Described, threshold: float, labels: Described | None, *_: Any, row: Row = BOX
-) -> Description:
+def check_nms(args: NmsArgs[Described], row: Row = BOX) -> Description:
+    boxes, scores, labels = args.dets, args.scores, args.labels
     row.check("dets", boxes, boxes.device)
     expect_shape("scores", scores, "[N]", boxes.shape[:1])
     expect_floats("scores", scores, boxes.device)
-    if threshold != threshold:
+    if args.iou_threshold != args.iou_threshold:
         raise ValueError("iou_threshold is nan; expected a number")
     if labels is not None:
         expect_shape("labels", labels, "[N]", boxes.shape[:1])

@@ -2,47 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 from rtkernels.ops import checks
-from rtkernels.ops.checks import Description
+from rtkernels.ops.checks import Described, Description
 from rtkernels.ops.declaration import Backward, Operator, in_cuda, kernel_pass
 from rtkernels.ops.deform_conv import rules
-from rtkernels.ops.deform_conv.rules import Call, Gradients
+from rtkernels.ops.deform_conv.rules import BackwardArgs, ConvolveArgs, Gradients
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.host import Host
 
-_PARAMETERS = (  # the fields of `Call`
-    "Tensor input, Tensor offset, Tensor weight, Tensor? bias, Tensor? mask, "
-    "int[] stride, int[] padding, int[] dilation"
-)
+
+def _kind(args: ConvolveArgs[Array]) -> str:
+    form, (height, width) = args.form, args.weight.shape[2:]
+    groups = f"{form.groups} and {form.offset_groups} groups"
+    return f"{form.channels} to {form.filters} channels, {height}x{width}, {groups}"
 
 
-def _convolve(host: Host, out: Array, *arguments: Any) -> None:
-    kernel_pass(host, __name__, "forward", "deform_conv_")(host, Call(*arguments), out)
+def _gradients(backward: Backward, grad_output: Any, args: ConvolveArgs[Any]) -> dict[str, Any]:
+    needs = tuple([name in backward.needs and getattr(args, name) is not None for name in Gradients._fields])
+    found = backward.call(BACKWARD, BackwardArgs(grad_output, args, needs))
+    return dict(zip(compress(Gradients._fields, needs), found, strict=True))
 
 
-def _kind(input: Array, offset: Array, weight: Array, *_: Any) -> str:
-    filters, group_channels, height, width = weight.shape
-    groups = (
-        f"{input.shape[1] // max(1, group_channels)} and {offset.shape[1] // (2 * height * width)} groups"
-    )
-    return f"{input.shape[1]} to {filters} channels, {height}x{width}, {groups}"
-
-
-def _gradients(backward: Backward, grad_output: Any, *arguments: Any) -> dict[str, Any]:
-    given = dict(zip(Gradients._fields, arguments, strict=False))
-    names = [name for name, array in given.items() if array is not None and name in backward.needs]
-    found = backward.call(BACKWARD, grad_output, *arguments, tuple([name in names for name in given]))
-    return dict(zip(names, found, strict=True))
-
-
-CONVOLVE = Operator(
+CONVOLVE = Operator[ConvolveArgs[Any]](
     "deform_conv2d",
-    _PARAMETERS,
+    ConvolveArgs,
     rules.check,
-    fill=_convolve,
+    fill=lambda host, args, out: kernel_pass(host, __name__, "forward")(host, args, out),
     gradients=_gradients,
     differentiable=Gradients._fields,
     replays=in_cuda,
@@ -51,35 +39,35 @@ CONVOLVE = Operator(
 )
 
 
-def _wanted(arguments: Sequence[Any]) -> list[Description]:
-    arrays, needs = arguments[:5], arguments[-1]
-    if len(needs) != 5 or any(need and x is None for x, need in zip(arrays, needs, strict=True)):
-        raise ValueError(f"needs is {needs}; expected five flags, set only for arrays that are given")
-    return [rules.laid_out_as(x, x.shape) for x, need in zip(arrays, needs, strict=True) if need]
+def _wanted(args: BackwardArgs[Described]) -> list[Description]:
+    arrays: list[Any] = [*compress(args.forward.arrays, args.needs)]
+    if len(args.needs) != 5 or any(x is None for x in arrays):
+        raise ValueError(f"needs is {args.needs}; expected five flags, set only for arrays that are given")
+    return [rules.laid_out_as(x, x.shape) for x in arrays]
 
 
-def _infer_gradients(grad_output: Description, *arguments: Any) -> list[Description]:
-    checks.expect_gradient_of(rules.check(*arguments[:-1]), grad_output)
-    return _wanted(arguments)
+def _infer_gradients(args: BackwardArgs[Described]) -> list[Description]:
+    checks.expect_gradient_of(rules.check(args.forward), args.grad_output)
+    return _wanted(args)
 
 
-def _compute_gradients(host: Host, grad_output: Array, *arguments: Any) -> list[Array]:
-    allocate = host.empty if grad_output.size else host.zeros
-    results = [allocate(x.shape, x.dtype, x.strides) for x in _wanted(arguments)]
-    if grad_output.size:
+def _compute_gradients(host: Host, args: BackwardArgs[Array]) -> list[Array]:
+    allocate = host.empty if args.grad_output.size else host.zeros
+    results = [allocate(x.shape, x.dtype, x.strides) for x in _wanted(args)]
+    if args.grad_output.size:
         remaining = iter(results)
-        out = Gradients(*[next(remaining) if need else None for need in arguments[-1]])
-        kernel_pass(host, __name__, "backward", "deform_conv_")(host, Call(*arguments[:-1]), grad_output, out)
+        out = Gradients(*[next(remaining) if need else None for need in args.needs])
+        kernel_pass(host, __name__, "backward")(host, args.forward, args.grad_output, out)
     return results
 
 
-BACKWARD = Operator(
+BACKWARD = Operator[BackwardArgs[Any]](
     "deform_conv2d_backward",
-    f"Tensor grad_output, {_PARAMETERS}, bool[] needs",
+    BackwardArgs,
     _infer_gradients,
     returns="Tensor[]",
     compute=_compute_gradients,
-    differentiable=("grad_output", *Gradients._fields),  # by torch/composed
-    tuned_by=lambda _, *arguments: _kind(*arguments),
+    differentiable=("grad_output", *Gradients._fields),  # by derivatives.py
+    tuned_by=lambda args: _kind(args.forward),
     replays=in_cuda,
 )

@@ -8,7 +8,7 @@ import numpy as np
 
 from rtkernels.ops.deform_conv import cpu_kernels as kernels
 from rtkernels.ops.deform_conv.cpu_kernels import TILE, band_of
-from rtkernels.ops.deform_conv.rules import Call, Form, Gradients
+from rtkernels.ops.deform_conv.rules import ConvolveArgs, Form, Gradients
 from rtkernels.runtime.arrays import Array, from_numpy
 from rtkernels.runtime.cpu.kernel import CpuKernel
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
@@ -40,7 +40,7 @@ def _planes(host: Host, maps: Array, band: int, real: str, spare: int = 0) -> Ar
     return planes
 
 
-def _convolution(host: Host, call: Call, form: Form) -> kernels.Convolution:
+def _convolution(host: Host, call: ConvolveArgs[Array], form: Form) -> kernels.Convolution:
     (images, _, height, width), sides = call.input.shape, call.offset.shape[2:]
     tiles = blocks_for(call.positions, TILE)
     origins = np.full((2, tiles * TILE), -np.inf, form.real)
@@ -55,11 +55,13 @@ def _convolution(host: Host, call: Call, form: Form) -> kernels.Convolution:
     )
 
 
-def _workers(host: Host, call: Call) -> int:
+def _workers(host: Host, call: ConvolveArgs[Array]) -> int:
     return workers_for(call.input.shape[0] * call.positions * call.weight.size // 4, host.threads)
 
 
-def _run(host: Host, kernel: CpuKernel, call: Call, tasks: int, scratch: int, arguments: Any) -> None:
+def _run(
+    host: Host, kernel: CpuKernel, call: ConvolveArgs[Array], tasks: int, scratch: int, arguments: Any
+) -> None:
     workers, scratch = min(tasks, _workers(host, call)), blocks_for(scratch, 16) * 16
     memory = host.scratch(workers * scratch, call.form.real)
     kernel.run(host, tasks, workers, arguments._replace(scratch=memory, scratch_size=scratch))
@@ -80,7 +82,7 @@ def _in_spans(weight: Array, form: Form) -> Array:
     )
 
 
-def forward(host: Host, call: Call, out: Array) -> None:
+def forward(host: Host, call: ConvolveArgs[Array], out: Array) -> None:
     form = call.form
     arguments = _convolution(host, call, form)._replace(
         weights=host.dense(_in_panels(call.weight, kernels.panel_of(form)), form.real),
@@ -92,7 +94,9 @@ def forward(host: Host, call: Call, out: Array) -> None:
     _run(host, kernels.convolve(form, out.dtype), call, tasks, scratch, arguments)
 
 
-def _sample_gradients(host: Host, call: Call, arguments: kernels.Convolution, out: Gradients) -> None:
+def _sample_gradients(
+    host: Host, call: ConvolveArgs[Array], arguments: kernels.Convolution, out: Gradients
+) -> None:
     form, band, images = call.form, band_of(call.form), arguments.images
     arguments = arguments._replace(weights=host.dense(_in_spans(call.weight, form), form.real))
     scratch = TILE * band
@@ -115,7 +119,9 @@ def _sample_gradients(host: Host, call: Call, arguments: kernels.Convolution, ou
                 host.copy(target, sums)
 
 
-def _weight_gradient(host: Host, call: Call, arguments: kernels.Convolution, out: Array) -> None:
+def _weight_gradient(
+    host: Host, call: ConvolveArgs[Array], arguments: kernels.Convolution, out: Array
+) -> None:
     form, target = call.form, _in_spans(out, call.form)
     bands = form.channels // band_of(form)
     sums, taps = host.zeros(target.shape, form.real), tile_for(call.taps, bands, _workers(host, call))
@@ -137,7 +143,7 @@ def _bias_gradient(host: Host, incoming: Array, out: Array) -> None:
     host.copy(out, host.dense(sums, incoming.dtype))
 
 
-def backward(host: Host, call: Call, grad_output: Array, out: Gradients) -> None:
+def backward(host: Host, call: ConvolveArgs[Array], grad_output: Array, out: Gradients) -> None:
     form = call.form
     incoming = _planes(host, grad_output, form.filters, form.real, TILE)
     arguments = _convolution(host, call, form)._replace(grad_output=incoming)

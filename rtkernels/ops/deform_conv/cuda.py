@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from rtkernels.ops.deform_conv.rules import Call, Form, Gradients
+from rtkernels.ops.deform_conv.rules import ConvolveArgs, Form, Gradients
 from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.sampling.filters import BILINEAR
 from rtkernels.ops.tuning import launch_table
@@ -17,6 +17,12 @@ from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.route import Overrides
 from rtkernels.runtime.source import C_TYPES
 
+LAUNCH = {
+    "deform_conv_forward_threads": 256,
+    "deform_conv_backward_threads": 128,
+    "deform_conv_lanes": 16,
+    "deform_conv_tile_kib": 32768,  # columns should give the matrix product enough rows, and fit in L2
+}
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)  # where the channels go
 
 
@@ -58,7 +64,7 @@ class _Tiles:
     Matrices have a first axis for the groups.
     """
 
-    def __init__(self, host: Host, call: Call) -> None:
+    def __init__(self, host: Host, call: ConvolveArgs[Array]) -> None:
         self.host, self.call, self.form = host, call, call.form
         self.input = host.dense(call.input.permute(*_TO_LAST))
         self.weights = self.as_weights(host.dense(call.weight.permute(*_TO_LAST), self.form.real))
@@ -95,7 +101,7 @@ class _Tiles:
         chosen.kernel.launch(self.host, blocks, chosen.threads, self.input, *where, *arrays)
 
 
-def forward(host: Host, call: Call, out: Array) -> None:
+def forward(host: Host, call: ConvolveArgs[Array], out: Array) -> None:
     tiles, target = _Tiles(host, call), out.permute(*_TO_LAST)
     direct = target.contiguous and out.dtype == tiles.form.real
     sums = target if direct else host.empty(target.shape, tiles.form.real)
@@ -118,7 +124,7 @@ def _sum_pixels(host: Host, incoming: Array, out: Array) -> None:
     host.copy(out, sums)
 
 
-def backward(host: Host, call: Call, grad_output: Array, out: Gradients) -> None:
+def backward(host: Host, call: ConvolveArgs[Array], grad_output: Array, out: Gradients) -> None:
     tiles, form = _Tiles(host, call), call.form
     incoming = host.dense(grad_output.permute(*_TO_LAST), form.real)
     weights = host.empty(out.weight.permute(*_TO_LAST).shape, form.real) if out.weight else None

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rtkernels.ops.deform_conv.rules import Pair, output_sides
+from rtkernels.ops.deform_conv import plain_form
+from rtkernels.ops.deform_conv.rules import ConvolveArgs, Pair, output_sides
 from rtkernels.tune import rows
 from rtkernels.tune.timing import Contest
 from rtkernels.verify.calls import Call
@@ -103,10 +104,9 @@ def _like(call: Call) -> list[DeformConv]:
     return _around(DeformConv(dtype=input.dtype, channels=channels, groups=groups, **sizes))  # type: ignore[arg-type]
 
 
-def _captured(
-    _: str, input: Tensor, offset: Tensor, weight: Tensor, bias: Any, mask: Any, *steps: Any
-) -> Call:
-    return RECORD.call("deform_conv2d", input, offset, weight, bias, *map(tuple, steps), mask)
+def _captured(args: ConvolveArgs[Tensor]) -> Call:
+    steps = args.stride, args.padding, args.dilation
+    return RECORD.call("deform_conv2d", args.input, args.offset, args.weight, args.bias, *steps, args.mask)
 
 
 def realistic(channels: int, height: int, width: int) -> Call:
@@ -159,9 +159,10 @@ RECORD: Record = Record(
     captured=_captured,
     kernels=Kernels(
         package="deform_conv",
-        passes={f"deform_conv_{name}": name for name in ("forward", "backward")},
+        passes=("forward", "backward"),
         files="deform_conv_*.cu",
         launch_prefixes=("deform_conv_",),
+        plain_forms=plain_form.FORMS,
         typical=[DeformConv(channels=256, filters=256, images=1)],
     ),
 )

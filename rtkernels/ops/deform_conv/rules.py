@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any, Generic
+
+from typing_extensions import NamedTuple
 
 from rtkernels.ops import checks
+from rtkernels.ops.arguments import T
 from rtkernels.ops.checks import Described, Description, expect_at_most, expect_shape, wrong_shape
-from rtkernels.ops.roi_align.rules import is_channels_last, strides_for
 from rtkernels.runtime.arrays import Array, compute_dtype
 
 Pair = tuple[int, int]  # rows, columns
@@ -35,17 +37,20 @@ class Form(NamedTuple):
         return self.channels // self.offset_groups
 
 
-class Call(NamedTuple):
-    """The operator's arguments, once checked."""
-
-    input: Array
-    offset: Array
-    weight: Array
-    bias: Array | None
-    mask: Array | None
+class ConvolveArgs(NamedTuple, Generic[T]):
+    input: T
+    offset: T
+    weight: T
+    bias: T | None
+    mask: T | None
     stride: Pair
     padding: Pair
     dilation: Pair
+
+    @property
+    def arrays(self) -> tuple[T | None, ...]:
+        """In the order of `Gradients`."""
+        return self.input, self.offset, self.weight, self.bias, self.mask
 
     @property
     def taps(self) -> int:
@@ -59,9 +64,15 @@ class Call(NamedTuple):
     @property
     def form(self) -> Form:
         channels, (filters, group_channels) = self.input.shape[1], self.weight.shape[:2]
-        real = compute_dtype(*[x.dtype for x in self[:5] if isinstance(x, Array)])
+        real = compute_dtype(*[x.dtype for x in self.arrays if x is not None])
         offset_groups = self.offset.shape[1] // (2 * self.taps)
         return Form(channels, filters, channels // group_channels, offset_groups, real)
+
+
+class BackwardArgs(NamedTuple, Generic[T]):
+    grad_output: T
+    forward: ConvolveArgs[T]
+    needs: tuple[bool, ...]  # in the order of `Gradients`
 
 
 class Gradients(NamedTuple):
@@ -107,15 +118,9 @@ def output_sides(sides: Any, kernel: Any, stride: Pair, padding: Pair, dilation:
     return found
 
 
-def check(
-    input: Described,
-    offset: Described,
-    weight: Described,
-    bias: Described | None,
-    mask: Described | None,
-    *steps: Pair,
-) -> Description:
-    for name, array in zip(Gradients._fields, (input, offset, weight, bias, mask), strict=True):
+def check(args: ConvolveArgs[Described]) -> Description:
+    input, offset, weight, bias, mask = args.input, args.offset, args.weight, args.bias, args.mask
+    for name, array in zip(Gradients._fields, args.arrays, strict=True):
         if array is not None:
             checks.expect_floats(name, array, input.device)
     if len(input.shape) != 4:
@@ -129,7 +134,7 @@ def check(
     expect_at_most("the kernel's number of taps", taps, MAX_TAPS)
     expect_at_most("input's number of channels", channels, checks.MAX_CHANNELS)
     expect_at_most("the output's number of channels", filters, checks.MAX_CHANNELS)
-    sides = output_sides(input.shape[2:], (rows, columns), *steps)
+    sides = output_sides(input.shape[2:], (rows, columns), args.stride, args.padding, args.dilation)
     groups = offset.shape[1] // (2 * taps) if len(offset.shape) == 4 else 0
     if groups == 0 or channels % groups:
         raise wrong_shape("offset", offset, f"[B, G * {2 * taps}, Ho, Wo], where G divides C = {channels}")
@@ -143,5 +148,5 @@ def check(
 
 def laid_out_as(array: Described, shape: tuple[Any, ...]) -> Description:
     """Dense, and channels-last if `array` is."""
-    strides = strides_for(shape, is_channels_last(array)) if len(shape) == 4 else None
+    strides = checks.strides_for(shape, checks.is_channels_last(array)) if len(shape) == 4 else None
     return Description(shape, array.dtype, array.device, strides)

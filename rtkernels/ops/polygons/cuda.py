@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from rtkernels.ops.boxes import cuda as boxes
+from rtkernels.ops.boxes.rules import NmsArgs, Pairs
 from rtkernels.ops.polygons import rules
+from rtkernels.ops.polygons.rules import HullArgs, InsideArgs, RectangleArgs
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.host import Host
 
@@ -18,38 +20,38 @@ def _plan(host: Host, name: str, first: Array, second: Array) -> boxes.Plan:
     )
 
 
-def _pairwise(host: Host, first: Array, second: Array, out: Array, over_first: bool = False) -> None:
-    rows, columns = out.shape
-    chosen = _plan(host, "polygon_iou_pairwise", first, second)
-    chosen.launch_pairwise(host, rows, columns, first, second, rows, columns, over_first, out)
-
-
-convex_iou = points_in_polygons = _pairwise
-
-
-def quadri_iou(host: Host, first: Array, second: Array, over_first: bool, ious: Array) -> None:
+def iou(host: Host, pairs: Pairs, ious: Array) -> None:
+    first, second = pairs.first, pairs.second
+    arguments = first, second, *ious.shape, pairs.over_first, ious
     if len(ious.shape) == 1:
-        chosen = _plan(host, "polygon_iou_aligned", first, second)
-        chosen.launch(host, ious.size, first, second, ious.size, over_first, ious)
+        _plan(host, "polygon_iou_aligned", first, second).launch(host, ious.size, *arguments)
     else:
-        _pairwise(host, first, second, ious, over_first)
+        _plan(host, "polygon_iou_pairwise", first, second).launch_pairwise(host, ious, *arguments)
 
 
-def quadri_iou_backward(host: Host, first: Array, second: Array, over_first: bool, *gradients: Array) -> None:
+def iou_backward(host: Host, pairs: Pairs, *gradients: Array) -> None:
     """`gradients`: the incoming one, then where the two results go."""
-    count, chosen = first.shape[0], _plan(host, "polygon_iou_backward", first, second)
-    chosen.launch(host, count, first, second, count, over_first, *gradients)
+    count, chosen = pairs.first.shape[0], _plan(host, "polygon_iou_backward", pairs.first, pairs.second)
+    chosen.launch(host, count, pairs.first, pairs.second, count, pairs.over_first, *gradients)
 
 
-def quadri_nms(host: Host, dets: Array, scores: Array, labels: Array | None, cut: float) -> Array:
-    return boxes.nms(host, dets, scores, labels, cut, True, constants(4), rules.QUADRILATERAL.width + 1)
+def nms(host: Host, args: NmsArgs[Array]) -> Array:
+    return boxes.nms(host, args, constants(4), rules.QUADRILATERAL.width + 1)
 
 
-def convex_giou(host: Host, sets: Array, polygons: Array, results: Array) -> None:
-    count = sets.shape[0]
+def convex_iou(host: Host, args: HullArgs[Array], ious: Array) -> None:
+    iou(host, Pairs(args.pointsets, args.polygons), ious)
+
+
+def points_in_polygons(host: Host, args: InsideArgs[Array], inside: Array) -> None:
+    iou(host, Pairs(args.points, args.polygons), inside)
+
+
+def convex_giou(host: Host, args: HullArgs[Array], results: Array) -> None:
+    sets, polygons, count = args.pointsets, args.polygons, results.shape[0]
     _plan(host, "polygon_set_giou", sets, polygons).launch(host, count, sets, polygons, count, results)
 
 
-def min_area_polygons(host: Host, sets: Array, results: Array) -> None:
-    count = sets.shape[0]
+def min_area_polygons(host: Host, args: RectangleArgs[Array], results: Array) -> None:
+    sets, count = args.pointsets, results.shape[0]
     _plan(host, "polygon_set_rectangle", sets, sets).launch(host, count, sets, count, results)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Generic
 
-from rtkernels.ops.boxes import rules as boxes
+from typing_extensions import NamedTuple
+
+from rtkernels.ops.arguments import T
 from rtkernels.ops.boxes.rules import Row
 from rtkernels.ops.checks import Described, Description, expect_shape
 
@@ -18,12 +20,41 @@ ROUNDING = 2.0**-48
 CLEARLY_LESS = 1 - 2.0**-30
 
 
-def check_iou(first: Described, second: Described, mode: str, aligned: bool) -> Description:
-    return boxes.check_iou(first, second, mode, aligned, row=QUADRILATERAL)
+class QuadriIouArgs(NamedTuple, Generic[T]):
+    """This and the next two are the records of ops/boxes, without `clockwise`."""
+
+    bboxes1: T
+    bboxes2: T
+    mode: str
+    aligned: bool
 
 
-def check_nms(*arguments: Any) -> Description:
-    return boxes.check_nms(*arguments, row=QUADRILATERAL)
+class QuadriIouBackwardArgs(NamedTuple, Generic[T]):
+    grad_output: T
+    bboxes1: T
+    bboxes2: T
+    mode: str
+
+
+class QuadriNmsArgs(NamedTuple, Generic[T]):
+    dets: T
+    scores: T
+    iou_threshold: float
+    labels: T | None
+
+
+class HullArgs(NamedTuple, Generic[T]):
+    pointsets: T
+    polygons: T
+
+
+class RectangleArgs(NamedTuple, Generic[T]):
+    pointsets: T
+
+
+class InsideArgs(NamedTuple, Generic[T]):
+    points: T
+    polygons: T
 
 
 def _check_pairs(name: str, row: Row, first: Described, polygons: Described) -> Description:
@@ -32,20 +63,20 @@ def _check_pairs(name: str, row: Row, first: Described, polygons: Described) -> 
     return Description((first.shape[0], polygons.shape[0]), first.dtype, first.device)
 
 
-def check_convex_iou(pointsets: Described, polygons: Described) -> Description:
-    return _check_pairs("pointsets", POINT_SET, pointsets, polygons)
+def check_convex_iou(args: HullArgs[Described]) -> Description:
+    return _check_pairs("pointsets", POINT_SET, args.pointsets, args.polygons)
 
 
-def check_points(points: Described, polygons: Described) -> Description:
-    return _check_pairs("points", POINT, points, polygons)
+def check_points(args: InsideArgs[Described]) -> Description:
+    return _check_pairs("points", POINT, args.points, args.polygons)
 
 
-def check_convex_giou(pointsets: Described, polygons: Described) -> Description:
-    count = check_convex_iou(pointsets, polygons).shape[0]
-    expect_shape("polygons", polygons, "one for each point set, [N, 8]", (count, QUADRILATERAL.width))
-    return Description((count, POINT_SET.width + 1), pointsets.dtype, pointsets.device)
+def check_convex_giou(args: HullArgs[Described]) -> Description:
+    count = check_convex_iou(args).shape[0]
+    expect_shape("polygons", args.polygons, "one for each point set, [N, 8]", (count, QUADRILATERAL.width))
+    return Description((count, POINT_SET.width + 1), args.pointsets.dtype, args.pointsets.device)
 
 
-def check_rectangles(pointsets: Described) -> Description:
-    POINT_SET.check("pointsets", pointsets, pointsets.device)
-    return Description((pointsets.shape[0], QUADRILATERAL.width), pointsets.dtype, pointsets.device)
+def check_rectangles(args: RectangleArgs[Described]) -> Description:
+    POINT_SET.check("pointsets", sets := args.pointsets, sets.device)
+    return Description((sets.shape[0], QUADRILATERAL.width), sets.dtype, sets.device)

@@ -7,11 +7,11 @@ from functools import lru_cache
 
 import numpy as np
 
+from rtkernels.ops.checks import strides_for
 from rtkernels.ops.roi_align import cpu_kernels as kernels
-from rtkernels.ops.roi_align import rules
 from rtkernels.ops.roi_align.cpu_boxes import Boxes, band_for, goes_past_cache, map_of
 from rtkernels.ops.roi_align.cpu_reading import Reading
-from rtkernels.ops.roi_align.rules import Form, Pooling
+from rtkernels.ops.roi_align.rules import Regions
 from rtkernels.runtime.arrays import Array, Shape, from_numpy
 from rtkernels.runtime.cpu.threads import workers_for
 from rtkernels.runtime.host import Host
@@ -34,40 +34,35 @@ def stripes_for(shapes: tuple[Shape, ...], band: int, workers: int) -> tuple[Arr
     return from_numpy(np.array(stripes, np.int64)), largest
 
 
-def forward(
-    host: Host,
-    form: Form,
-    features: Sequence[Array],
-    rois: Array,
-    pooling: Pooling,
-    channels_last: bool,
-    out: Array,
-) -> None:
-    boxes = Boxes(host, form, rois, pooling, [feature.shape for feature in features])
-    Reading(boxes, kernels.pool, channels_last).run(features, rules.is_small(features[0], rois, pooling), out)
+def forward(host: Host, regions: Regions, features: Sequence[Array], out: Array) -> None:
+    Reading(Boxes(host, regions), kernels.pool).run(features, out)
 
 
-def backward(
-    host: Host,
-    form: Form,
-    grad_output: Array,
-    planar: bool,
-    rois: Array,
-    pooling: Pooling,
-    shapes: Sequence[Shape],
-    channels_last: bool,
-) -> list[Array]:
-    boxes = Boxes(host, form, rois, pooling, shapes)
-    gradients = [host.empty(shape, form.dtype, rules.strides_for(shape, channels_last)) for shape in shapes]
+def backward(host: Host, regions: Regions, grad_output: Array, planar: bool) -> list[Array]:
+    """`planar`: the incoming gradient is NCHW."""
+    boxes, form, shapes, channels_last = (
+        Boxes(host, regions),
+        regions.form,
+        regions.shapes,
+        regions.channels_last,
+    )
+    gradients = [host.empty(shape, form.dtype, strides_for(shape, channels_last)) for shape in shapes]
     workers = max(boxes.workers, workers_for(4 * sum(gradient.size for gradient in gradients), host.threads))
     band = band_for(form.channels, _GRADIENT_BAND)
-    stripes, largest = stripes_for(tuple(shapes), band, workers)
+    stripes, largest = stripes_for(shapes, band, workers)
     tasks = stripes.shape[0] * (form.channels // band)
     workers = max(1, min(workers, tasks))
-    order, bounds = boxes.sorted_by("map")
+    (order, bounds), pooling = boxes.sorted_by("map"), regions.pooling
     sums, tiles = host.empty((workers, largest * band), form.real), boxes.tiles(band, workers)
     maps = boxes.map_table([map_of(gradient, band, channels_last) for gradient in gradients])
-    inputs = boxes.table.address, order.ctypes.data, maps.address, *pooling[:2], grad_output.address
+    inputs = (
+        boxes.table.address,
+        order.ctypes.data,
+        maps.address,
+        pooling.height,
+        pooling.width,
+        grad_output.address,
+    )
     scratch = tiles.address, bounds.ctypes.data, stripes.address, boxes.images, sums.address, largest * band
     kernels.scatter(form, band, planar, not channels_last).run(
         host, tasks, workers, kernels.Striped(*inputs, *scratch, goes_past_cache(gradients, band))
@@ -75,19 +70,11 @@ def backward(
     return gradients
 
 
-def box_backward(
-    host: Host,
-    form: Form,
-    grad_output: Array,
-    features: Sequence[Array],
-    rois: Array,
-    pooling: Pooling,
-    channels_last: bool,
-) -> Array:
-    boxes = Boxes(host, form, rois, pooling, [feature.shape for feature in features])
-    reading = Reading(boxes, kernels.measure_moments, channels_last)
+def box_backward(host: Host, regions: Regions, features: Sequence[Array], grad_output: Array) -> Array:
+    boxes, rois, pooling = Boxes(host, regions), regions.rois, regions.pooling
+    reading = Reading(boxes, kernels.measure_moments)
     moments, out = host.empty((boxes.count, reading.bands, 6), "float64"), host.empty(rois.shape, rois.dtype)
-    reading.run(features, rules.is_small(features[0], rois, pooling), grad_output, moments)
+    reading.run(features, grad_output, moments)
     arguments = kernels.BoxGradients(boxes.table, moments, boxes.count, reading.bands, pooling.clockwise, out)
     kernels.box_gradients(rois.dtype).run(host, 1, 1, arguments)
     return out

@@ -12,7 +12,7 @@ import numpy as np
 
 from rtkernels.ops.roi_align import cpu_lattice, rules
 from rtkernels.ops.roi_align.cpu_walk import TILE_BINS, Map
-from rtkernels.ops.roi_align.rules import Form, Pooling
+from rtkernels.ops.roi_align.rules import Form, Pooling, Regions
 from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape, from_numpy
 from rtkernels.runtime.cpu.kernel import CpuKernel
 from rtkernels.runtime.cpu.memory import in_whole_lines
@@ -44,7 +44,7 @@ def map_of(array: Array, band: int, channels_last: bool) -> Map:
 
 @lru_cache(maxsize=256)
 def _preparation(form: Form, shapes: tuple[Shape, ...], pooling: Pooling) -> tuple[CpuKernel, Array]:
-    levels = [(*shape[2:], scale) for shape, scale in zip(shapes, pooling.scales, strict=True)]
+    levels = [(*shape[2:], scale) for shape, scale in zip(shapes, pooling.spatial_scales, strict=True)]
     return cpu_lattice.prepare(form._replace(channels=0, dtype="")), from_numpy(np.array(levels, np.float64))
 
 
@@ -62,14 +62,15 @@ def _write_words(address: int, *words: int) -> None:
 class Boxes:
     """`table` has a `cpu_lattice.Lattice` for each box. A map is one image of one level."""
 
-    def __init__(
-        self, host: Host, form: Form, rois: Array, pooling: Pooling, shapes: Sequence[Shape]
-    ) -> None:
-        self.host, self.form, self.pooling = host, form, pooling
+    def __init__(self, host: Host, regions: Regions) -> None:
+        form, rois, pooling, shapes = regions.form, regions.rois, regions.pooling, regions.shapes
+        self.host, self.form, self.rois, self.pooling = host, form, rois, pooling
+        self.channels_last = regions.channels_last
         self.count, self.levels, self.images = rois.shape[0], len(shapes), shapes[0][0]
         self.table = host.scratch(self.count * cpu_lattice.FIELDS + 1, "float64")
-        prepare, levels = _preparation(form, tuple(shapes), pooling)
-        sizes = self.levels, self.images, *pooling[:2], *pooling[3:]
+        prepare, levels = _preparation(form, shapes, pooling)
+        sizes: Any = self.levels, self.images, pooling.height, pooling.width, pooling.sampling_ratio
+        sizes += pooling.aligned, pooling.clockwise, pooling.finest_scale
         prepare.run(host, 1, 1, (rois, self.count, self.table, levels, *sizes))
         host.perform(_refuse_bad_rois, self.table, rois, self.count, rois.dtype, self.images)
         self.reads = pooling.samples * form.filter.taps**2  # pixels, by one box

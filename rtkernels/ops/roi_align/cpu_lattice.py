@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rtkernels.ops.roi_align.rules import MAX_UNBOUNDED_SAMPLES, Form
+from rtkernels.ops.roi_align.rules import MAX_UNBOUNDED_SAMPLES, Form, level_ratio
 from rtkernels.ops.sampling.footprint import Footprint
 from rtkernels.runtime.cpu import simd
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
@@ -115,7 +115,7 @@ def prepare(form: Form) -> Body:
         for box in loop(0, args.boxes):
             roi = (Pointer(args.rois, form.roi_dtype) + box * 6).load(6).to("float64")
             image, x, y, width, height, angle = (roi[i] for i in range(6))
-            ratio = simd.intrinsic("sqrt", width * height) / args.finest_scale + 1e-6
+            ratio = level_ratio(simd.intrinsic("sqrt", width * height), args.finest_scale)
             exponent = (simd.maximum(ratio, 1.0).bits_as("int64") >> 52) - 1023
             level = simd.minimum(exponent, args.level_count - 1)
             map_height, map_width, scale = (Pointer(args.levels, "float64")[level * 3 + i] for i in range(3))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rtkernels.ops.roi_align import cpu_kernels as kernels
+from rtkernels.ops.roi_align import rules
 from rtkernels.ops.roi_align.cpu_boxes import Boxes, band_for, goes_past_cache, map_of
 from rtkernels.ops.roi_align.cpu_walk import MOST_STAGED, TILE_BINS, Map
 from rtkernels.runtime.arrays import Array
@@ -23,19 +24,19 @@ _PACKED_BYTES = 8 << 20  # for every two workers: it should stay in the last-lev
 
 
 class Reading:
-    def __init__(self, boxes: Boxes, get_kernel: Callable[..., CpuKernel], channels_last: bool) -> None:
-        self.boxes, self.get_kernel, self.planar = boxes, get_kernel, not channels_last
+    def __init__(self, boxes: Boxes, get_kernel: Callable[..., CpuKernel]) -> None:
+        self.boxes, self.get_kernel, self.planar = boxes, get_kernel, not boxes.channels_last
         self.band = band_for(boxes.form.channels, _PLANAR_BAND if self.planar else _CHANNELS_LAST_BAND)
         self.bands, self.tiles = boxes.form.channels // self.band, boxes.tiles(self.band, boxes.workers)
         self.packed: Array | None = None
 
-    def run(self, features: Sequence[Array], small: bool, pooled: Array, moments: Address = 0) -> None:
-        """`pooled` is the output or its gradient. A `small` call takes its boxes as they come."""
+    def run(self, features: Sequence[Array], pooled: Array, moments: Address = 0) -> None:
+        """`pooled` is the output or its gradient."""
         boxes, form, order = self.boxes, self.boxes.form, None
         self.pooled, self.moments = pooled, moments
         stages = self.band <= MOST_STAGED and boxes.pooling.height * boxes.pooling.width <= TILE_BINS
         self.past_cache = goes_past_cache([pooled], self.band) and (stages or not self.planar)
-        if not small:
+        if not rules.is_small(boxes.rois, boxes.pooling, form.channels, boxes.channels_last):
             order, starts = boxes.sorted_by("order")
             if self.planar:
                 order = self._read_crowded_maps(features, order, starts)
@@ -51,17 +52,8 @@ class Reading:
         count = boxes.count if order is None else len(order)
         tile = tile_for(count, bands, boxes.workers)
         inputs = boxes.table, 0 if order is None else order.ctypes.data, boxes.map_table(maps)
-        arguments = (
-            *inputs,
-            *boxes.pooling[:2],
-            self.pooled,
-            self.tiles,
-            count,
-            tile,
-            first_band,
-            self.past_cache,
-            self.moments,
-        )
+        results = self.pooled, self.tiles, count, tile, first_band, self.past_cache, self.moments
+        arguments = *inputs, boxes.pooling.height, boxes.pooling.width, *results
         kernel.run(boxes.host, bands * -(-count // tile), boxes.workers, arguments)
 
     def _read_crowded_maps(self, features: Sequence[Array], order: Any, starts: Any) -> Any:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from rtkernels.ops.checks import strides_for
 from rtkernels.ops.roi_align import rules
-from rtkernels.ops.roi_align.rules import Form, Pooling
+from rtkernels.ops.roi_align.rules import Form, Regions
 from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
@@ -17,6 +18,22 @@ from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.route import Overrides
 from rtkernels.runtime.source import C_TYPES
 
+LAUNCH = {
+    "roi_forward_threads": 256,
+    "roi_backward_threads": 256,
+    "roi_lanes": 16,
+    "roi_planar_lanes": 4,  # NCHW output: 8 neighbouring bins in a warp fill a 32-byte sector
+    "roi_least_blocks": 2048,  # boxes are split by channel until there are this many blocks
+    # roi_gather.cu. Boxes are split into slices until there are `least_warps` warps.
+    "roi_gather": False,
+    "roi_gather_threads": 128,
+    "roi_gather_channels": 4,  # of one thread
+    "roi_gather_bins": 4,  # whose loads are in flight together
+    "roi_gather_least_warps": 4096,
+    # roi_window_forward.cu, for NCHW maps.
+    "roi_window_forward": False,
+    "roi_window_kilobytes": 32,
+}
 _TRANSPOSE_TILE, _TRANSPOSE_THREADS = 32, (32, 8)
 _WARP, _MOST_ROWS = 32, 65535  # threads, and blocks along a grid's y
 _MOST_WINDOW_KILOBYTES = 47  # with the lattice, a block's shared memory
@@ -127,7 +144,7 @@ def transpose_kernel(destination: str, source: str) -> CudaKernel:
 def _transposed(host: Host, array: Array, shape: Shape, dtype: str, to_channels_last: bool) -> Array:
     """`shape` is [B, C, H, W], however `array` lies."""
     images, channels, pixels = shape[0], shape[1], shape[2] * shape[3]
-    result = host.empty(shape, dtype, rules.strides_for(shape, to_channels_last))
+    result = host.empty(shape, dtype, strides_for(shape, to_channels_last))
     blocks = images * blocks_for(channels, _TRANSPOSE_TILE) * blocks_for(pixels, _TRANSPOSE_TILE)
     sides = (channels, pixels) if to_channels_last else (pixels, channels)
     transpose_kernel(dtype, array.dtype).launch(host, blocks, _TRANSPOSE_THREADS, result, array, *sides)
@@ -138,98 +155,67 @@ def _sides(shapes: Sequence[Shape]) -> tuple[Shape, Shape]:
     return tuple([shape[2] for shape in shapes]), tuple([shape[3] for shape in shapes])
 
 
-def _box_arguments(rois: Array, pooling: Pooling, shapes: Sequence[Shape]) -> tuple[Any, ...]:
-    return rois, *_sides(shapes), pooling.scales, shapes[0][0], *pooling[:2], *pooling[3:]
+def _box_arguments(regions: Regions) -> tuple[Any, ...]:
+    pooling, images = regions.pooling, regions.shapes[0][0]
+    settings = *pooling.size, *pooling.sampling, pooling.finest_scale
+    return regions.rois, *_sides(regions.shapes), pooling.spatial_scales, images, *settings
 
 
-def _launch(
-    host: Host,
-    chosen: Plan,
-    splits: bool,
-    rois: Array,
-    pooling: Pooling,
-    shapes: Sequence[Shape],
-    *arrays: Any,
-) -> None:
-    boxes = rois.shape[0]
+def _launch(host: Host, chosen: Plan, splits: bool, regions: Regions, *arrays: Any) -> None:
+    boxes = regions.rois.shape[0]
     grid = boxes, min(chosen.spans, blocks_for(chosen.least_blocks, boxes), _MOST_ROWS) if splits else 1
-    chosen.kernel.launch(host, grid, chosen.threads, *_box_arguments(rois, pooling, shapes), *arrays)
+    chosen.kernel.launch(host, grid, chosen.threads, *_box_arguments(regions), *arrays)
 
 
-def _read(
-    host: Host,
-    name: str,
-    form: Form,
-    features: Sequence[Array],
-    rois: Array,
-    pooling: Pooling,
-    channels_last: bool,
-    *arrays: Array,
-) -> None:
+def _read(host: Host, name: str, regions: Regions, features: Sequence[Array], *arrays: Array) -> None:
     """Launches a kernel that reads the features. NCHW maps are transposed first unless the boxes are few."""
-    shapes = [feature.shape for feature in features]
-    touches = rois.shape[0] * pooling.height * pooling.width * 16
+    form, shapes, channels_last = regions.form, regions.shapes, regions.channels_last
+    touches = regions.rois.shape[0] * math.prod(regions.pooling.size) * 16
     planar_maps = not channels_last and 2 * touches < sum(shape[0] * shape[2] * shape[3] for shape in shapes)
     if not channels_last and not planar_maps:
         features = [_transposed(host, feature, feature.shape, form.dtype, True) for feature in features]
     alignment = sampling.alignment(*features, arrays[0])
     chosen = plan(name, form, len(features), alignment, planar_maps, not channels_last, host.variant)
-    _launch(host, chosen, name == "roi_forward", rois, pooling, shapes, features, *arrays)
+    _launch(host, chosen, name == "roi_forward", regions, features, *arrays)
 
 
-def forward(
-    host: Host,
-    form: Form,
-    features: Sequence[Array],
-    rois: Array,
-    pooling: Pooling,
-    channels_last: bool,
-    out: Array,
-) -> None:
-    if channels_last or not launch_table(host.variant)["roi_window_forward"]:
-        _read(host, "roi_forward", form, features, rois, pooling, channels_last, out)
-        return
-    chosen, shapes = window_plan(form, len(features), host.variant), [feature.shape for feature in features]
-    _launch(host, chosen, True, rois, pooling, shapes, features, out)
+def forward(host: Host, regions: Regions, features: Sequence[Array], out: Array) -> None:
+    if regions.channels_last or not launch_table(host.variant)["roi_window_forward"]:
+        _read(host, "roi_forward", regions, features, out)
+    else:
+        _launch(host, window_plan(regions.form, len(features), host.variant), True, regions, features, out)
 
 
-def _laid_out(host: Host, form: Form, rois: Array, pooling: Pooling, shapes: Sequence[Shape]) -> list[Array]:
+def _laid_out(host: Host, regions: Regions) -> list[Array]:
     """The tables of roi_lay_out.cu."""
-    boxes, chunks = rois.shape[0], blocks_for(rois.shape[0], _WARP)
+    boxes, chunks = regions.rois.shape[0], blocks_for(regions.rois.shape[0], _WARP)
     tables = [
         host.empty((boxes, _LATTICE_WORDS), "int64"),
         host.empty((boxes,), "int32"),
         host.empty((boxes, 4), "float32"),
         host.empty((chunks,), "int32"),
     ]
-    kernel = lay_out_kernel(form, len(shapes), host.variant)
-    kernel.launch(host, chunks, _WARP, *_box_arguments(rois, pooling, shapes), boxes, *tables)
+    kernel = lay_out_kernel(regions.form, len(regions.shapes), host.variant)
+    kernel.launch(host, chunks, _WARP, *_box_arguments(regions), boxes, *tables)
     return tables
 
 
-def _gathered(
-    host: Host,
-    form: Form,
-    grad_output: Array,
-    rois: Array,
-    pooling: Pooling,
-    shapes: Sequence[Shape],
-    channels_last: bool,
-) -> list[Array]:
+def _gathered(host: Host, regions: Regions, grad_output: Array) -> list[Array]:
     """The features' gradients without atomics, from a `grad_output` with channels last."""
+    form, shapes, channels_last = regions.form, regions.shapes, regions.channels_last
     layout = form, len(shapes), sampling.alignment(grad_output), not channels_last
     kernel, threads, spans, _ = gather_plan(*layout, form.dtype, host.variant)
-    images, boxes, warps = shapes[0][0], rois.shape[0], threads // _WARP
+    images, boxes, warps = shapes[0][0], regions.rois.shape[0], threads // _WARP
     patches = sum(blocks_for(h, _PATCH_SIDE) * blocks_for(w, _PATCH_SIDE * warps) for *_, h, w in shapes)
     blocks = images * patches * spans
     wanted = launch_table(host.variant)["roi_gather_least_warps"] // max(1, blocks * warps)
     slices = max(1, min(wanted, boxes // _WARP, _MOST_ROWS))
-    sums = gradients = [host.empty(s, form.dtype, rules.strides_for(s, channels_last)) for s in shapes]
+    sums = gradients = [host.empty(s, form.dtype, strides_for(s, channels_last)) for s in shapes]
     if slices > 1:
         kernel = gather_plan(*layout, form.real, host.variant).kernel
         sums = [host.empty((slices, gradient.size), form.real) for gradient in gradients]
-    tables = _laid_out(host, form, rois, pooling, shapes)
-    sizes = *_sides(shapes), images, *pooling[:2], boxes
+    tables = _laid_out(host, regions)
+    sizes = *_sides(shapes), images, *regions.pooling.size, boxes
     kernel.launch(host, (blocks, slices), threads, *sizes, *tables, grad_output, sums)
     if slices > 1:
         for parts, gradient in zip(sums, gradients, strict=True):
@@ -237,48 +223,31 @@ def _gathered(
     return gradients
 
 
-def backward(
-    host: Host,
-    form: Form,
-    grad_output: Array,
-    planar: bool,
-    rois: Array,
-    pooling: Pooling,
-    shapes: Sequence[Shape],
-    channels_last: bool,
-) -> list[Array]:
+def backward(host: Host, regions: Regions, grad_output: Array, planar: bool) -> list[Array]:
+    form, shapes = regions.form, regions.shapes
     if launch_table(host.variant)["roi_gather"]:
         if planar:
             grad_output = _transposed(host, grad_output, grad_output.shape, form.dtype, True)
-        return _gathered(host, form, grad_output, rois, pooling, shapes, channels_last)
+        return _gathered(host, regions, grad_output)
 
     def launch(sink: str, *targets: Any) -> None:
         alignment = sampling.alignment(grad_output)
         chosen = plan("roi_backward", form, len(shapes), alignment, False, planar, host.variant, sink)
-        _launch(host, chosen, True, rois, pooling, shapes, grad_output, *targets)
+        _launch(host, chosen, True, regions, grad_output, *targets)
 
-    most_terms = rois.shape[0] * pooling.height * pooling.width * form.filter.taps**2
+    most_terms = regions.rois.shape[0] * math.prod(regions.pooling.size) * form.filter.taps**2
     sums = sampling.accumulate(host, [(b, h, w, c) for b, c, h, w in shapes], form.real, most_terms, launch)
-    if channels_last:
+    if regions.channels_last:
         dense = [host.dense(total, form.dtype) for total in sums]
         return [
-            total.view(shape, rules.strides_for(shape, True))
-            for total, shape in zip(dense, shapes, strict=True)
+            total.view(shape, strides_for(shape, True)) for total, shape in zip(dense, shapes, strict=True)
         ]
     return [
         _transposed(host, total, shape, form.dtype, False) for total, shape in zip(sums, shapes, strict=True)
     ]
 
 
-def box_backward(
-    host: Host,
-    form: Form,
-    grad_output: Array,
-    features: Sequence[Array],
-    rois: Array,
-    pooling: Pooling,
-    channels_last: bool,
-) -> Array:
-    out = host.empty(rois.shape, rois.dtype)
-    _read(host, "roi_box_backward", form, features, rois, pooling, channels_last, grad_output, out)
+def box_backward(host: Host, regions: Regions, features: Sequence[Array], grad_output: Array) -> Array:
+    out = host.empty(regions.rois.shape, regions.rois.dtype)
+    _read(host, "roi_box_backward", regions, features, grad_output, out)
     return out

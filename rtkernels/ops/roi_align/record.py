@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from rtkernels.ops.boxes.record.iou import rotated_boxes
+from rtkernels.ops.roi_align import plain_form
+from rtkernels.ops.roi_align.rules import PoolArgs
 from rtkernels.tune import rows
 from rtkernels.tune.timing import Contest
-from rtkernels.verify import plain_forms
 from rtkernels.verify.calls import Call, listed
 from rtkernels.verify.cases import Case, Levels
 from rtkernels.verify.record import Kernels, Record
@@ -99,10 +100,10 @@ def _like(call: Call) -> list[RoIAlign]:
     return _around(RoIAlign(dtype=dtype, channels=channels, levels=levels, channels_last=channels_last))
 
 
-def _captured(_: str, maps: list[Tensor], rois: Tensor, height: int, width: int, *rest: Any) -> Call:
-    *settings, finest_scale, box_grad = rest
-    flags = {"box_grad": True} if box_grad else {}
-    return _call(list(maps), rois, (height, width), *settings, finest_scale=finest_scale, **flags)
+def _captured(args: PoolArgs[Tensor]) -> Call:
+    pooling, flags = args.pooling, {"box_grad": True} if args.box_grad else {}
+    settings = pooling.size, pooling.spatial_scales, *pooling.sampling
+    return _call(list(args.features), args.rois, *settings, finest_scale=pooling.finest_scale, **flags)
 
 
 def realistic(
@@ -195,12 +196,12 @@ RECORD: Record = Record(
     captured=_captured,
     kernels=Kernels(
         package="roi_align",
-        passes={f"roi_align_{name}": name for name in ("forward", "backward", "box_backward")},
+        passes=("forward", "backward", "box_backward"),
         files="roi_*.cu",
         launch_prefixes=("roi_",),
         typical=[RoIAlign(channels=256)],
         contention=[RoIAlign(topic="contention", boxes=300, height=7, width=7)],
-        plain_forms=plain_forms.ROI_ALIGN,
+        plain_forms=plain_form.FORMS,
         takes_filter=True,
     ),
 )

@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Generic
+
+from typing_extensions import NamedTuple
 
 from rtkernels.ops import checks
-from rtkernels.ops.checks import Described, Description, expect_at_most, expect_floats, wrong_shape
+from rtkernels.ops.arguments import Sizes, T
+from rtkernels.ops.checks import (
+    Described,
+    Description,
+    expect_at_most,
+    expect_floats,
+    is_channels_last,
+    strides_for,
+    wrong_shape,
+)
 from rtkernels.ops.sampling.filters import Filter
+from rtkernels.runtime.arrays import Array, Shape
 
 MAX_OUTPUT_SIDE = 4096
 MAX_SAMPLING_RATIO = 256
@@ -22,16 +34,51 @@ _FEW_BOXES, _FEW_READS = 32, 1 << 16
 class Pooling(NamedTuple):
     height: int
     width: int
-    scales: tuple[float, ...]  # one per level
+    spatial_scales: tuple[float, ...]  # one per level
     sampling_ratio: int = 0
     aligned: bool = True
     clockwise: bool = False
     finest_scale: float = 56.0
 
     @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    @property
+    def sampling(self) -> tuple[int, bool, bool]:
+        """In the order in which the kernels and the public functions take them."""
+        return self.sampling_ratio, self.aligned, self.clockwise
+
+    @property
     def samples(self) -> int:
         """In one box. With adaptive sampling this is a guess, for planning."""
         return self.height * self.width * (self.sampling_ratio**2 if self.sampling_ratio > 0 else 8)
+
+
+class PoolArgs(NamedTuple, Generic[T]):
+    features: Sequence[T]
+    rois: T
+    pooling: Pooling
+    box_grad: bool = False
+
+
+class FeatureBackwardArgs(NamedTuple, Generic[T]):
+    grad_output: T
+    rois: T
+    sizes: Sizes  # the features' shapes, one after another
+    channels_last: bool
+    pooling: Pooling
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple([tuple(self.sizes[i : i + 4]) for i in range(0, len(self.sizes), 4)])
+
+
+class BoxBackwardArgs(NamedTuple, Generic[T]):
+    grad_output: T
+    features: Sequence[T]
+    rois: T
+    pooling: Pooling
 
 
 class Form(NamedTuple):
@@ -46,6 +93,31 @@ class Form(NamedTuple):
     @property
     def reach(self) -> float:
         return max(self.filter.reach(self.filter.border_x), self.filter.reach(self.filter.border_y))
+
+
+class Regions(NamedTuple):
+    """What all three passes are given: the boxes, and the shapes and layout of the maps that they lie on."""
+
+    form: Form
+    rois: Array  # contiguous
+    pooling: Pooling
+    shapes: tuple[Shape, ...]
+    channels_last: bool
+
+
+def level_ratio(side: Any, finest_scale: Any) -> Any:
+    """A box whose area is side² reads level floor(log2(this)), clamped to those there are."""
+    return side / finest_scale + 1e-6
+
+
+def level_of(side: Any, pooling: Pooling, as_integer: Callable[[Any], Any]) -> Any:
+    """That level, for a number or for any library's array. A side of NaN gives the finest.
+
+    It counts thresholds, since a logarithm can be wrong at a power of two. roi_lattice.cuh is the CUDA side.
+    """
+    ratio = level_ratio(side, pooling.finest_scale)
+    steps = [as_integer(ratio >= 2.0**level) for level in range(1, len(pooling.spatial_scales))]
+    return sum(steps[1:], steps[0]) if steps else as_integer(ratio < 0)
 
 
 def make_pooling(
@@ -84,11 +156,9 @@ def _check_pooling(pooling: Pooling, rois: Described, features: Sequence[Describ
         raise ValueError(f"output_size is {(pooling.height, pooling.width)}; expected positive sizes")
     expect_at_most("a side of output_size", max(pooling.height, pooling.width), MAX_OUTPUT_SIDE)
     expect_at_most("sampling_ratio", pooling.sampling_ratio, MAX_SAMPLING_RATIO)
-    if len(pooling.scales) != len(features):
-        raise ValueError(
-            f"spatial_scales has {len(pooling.scales)} entries; expected {len(features)}, one per level"
-        )
-    for scale in pooling.scales:
+    if (count := len(pooling.spatial_scales)) != len(features):
+        raise ValueError(f"spatial_scales has {count} entries; expected {len(features)}, one per level")
+    for scale in pooling.spatial_scales:
         if not -math.inf < scale < math.inf:
             raise ValueError(f"spatial_scale is {scale}; expected a finite number")
     if not 0 < pooling.finest_scale < math.inf:
@@ -121,10 +191,10 @@ def check(features: Sequence[Described], rois: Described, pooling: Pooling) -> D
     return Description(shape, first.dtype, first.device, strides_for(shape, is_channels_last(first)))
 
 
-def is_small(features: Described, rois: Described, pooling: Pooling) -> bool:
+def is_small(rois: Described, pooling: Pooling, channels: int, channels_last: bool) -> bool:
     """Whether the CPU takes the boxes as they come, since sorting them would not pay."""
-    reads = rois.shape[0] * pooling.samples * 4 * features.shape[1]
-    return rois.shape[0] <= _FEW_BOXES and (is_channels_last(features) or reads < _FEW_READS)
+    boxes = rois.shape[0]
+    return boxes <= _FEW_BOXES and (channels_last or boxes * pooling.samples * 4 * channels < _FEW_READS)
 
 
 def bad_roi(row: int, values: Sequence[float], images: int) -> ValueError:
@@ -136,16 +206,3 @@ def bad_roi(row: int, values: Sequence[float], images: int) -> ValueError:
             f"wrap or reflect border the limit is {MAX_UNBOUNDED_SAMPLES} samples a side"
         )
     return ValueError(f"rois[{row}] is {list(values)}; expected finite numbers")
-
-
-def is_channels_last(array: Described) -> bool:
-    """Strides of axes of size 1 are ignored, since frameworks do not agree on them."""
-    shape, strides = array.shape, array.strides
-    return bool(strides and shape[1] != 1 and strides[1] == 1 and (shape[2] != 1 or shape[3] != 1))
-
-
-def strides_for(shape: Sequence[Any], channels_last: bool) -> tuple[Any, ...]:
-    _, channels, height, width = shape
-    if channels_last:
-        return height * width * channels, 1, width * channels, channels
-    return channels * height * width, height * width, width, 1

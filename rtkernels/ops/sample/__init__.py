@@ -14,18 +14,14 @@ from math import prod
 from typing import Any
 
 from rtkernels.ops import checks
-from rtkernels.ops.checks import Description
+from rtkernels.ops.checks import Described, Description
 from rtkernels.ops.declaration import Backward, Operator, in_cuda, kernel_pass
 from rtkernels.ops.sample import rules
-from rtkernels.ops.sample.call import make_call
-from rtkernels.ops.sample.rules import Where
-from rtkernels.runtime.arrays import Array, Shape
+from rtkernels.ops.sample.rules import GatherArgs, ProjectArgs, ScatterArgs, Where
+from rtkernels.ops.sample.strided import make_strided
+from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.host import Host
 
-_WHERE = (  # the fields of `Where`
-    "Tensor points, Tensor? weights, Tensor? origin, Tensor? batch, Tensor? parameters, "
-    "str method, str border, int[] order"
-)
 _PLACING = "points", "weights", "origin", "parameters"
 
 
@@ -33,12 +29,12 @@ def _partials(backward: Backward, needs: Collection[str], gradient: Any, value: 
     """The sum's derivatives by name. Those by the weights and the origin are not yet summed or cast."""
     found = {}
     if "grad_output" in needs:
-        found["grad_output"] = backward.call(GATHER, value, *where)
+        found["grad_output"] = backward.call(GATHER, GatherArgs(value, where))
     if "value" in needs:
-        found["value"] = backward.call(SCATTER, gradient, tuple(value.shape), *where)
+        found["value"] = backward.call(SCATTER, ScatterArgs(gradient, tuple(value.shape), where))
     wanted = "points" in needs or "origin" in needs, "weights" in needs, "parameters" in needs
     if any(wanted):
-        projections = backward.call(PROJECT, gradient, value, wanted, *where)
+        projections = backward.call(PROJECT, ProjectArgs(gradient, value, wanted, where))
         found.update(zip(compress(("points", "weights", "parameters"), wanted), projections, strict=True))
     return found
 
@@ -56,28 +52,23 @@ def _needs(backward: Backward, where: Where) -> set[str]:
     return {name for name in backward.needs if getattr(where, name, True) is not None}
 
 
-def _gather_gradients(backward: Backward, grad_output: Any, value: Any, *arguments: Any) -> Any:
-    where = Where(*arguments)
-    return _fitted(backward, _partials(backward, _needs(backward, where), grad_output, value, where), where)
+def _gather_gradients(backward: Backward, grad_output: Any, args: GatherArgs[Any]) -> dict[str, Any]:
+    found = _partials(backward, _needs(backward, args.where), grad_output, args.value, args.where)
+    return _fitted(backward, found, args.where)
 
 
-def _scatter_gradients(backward: Backward, incoming: Any, grad_output: Any, _: Any, *arguments: Any) -> Any:
+def _scatter_gradients(backward: Backward, incoming: Any, args: ScatterArgs[Any]) -> dict[str, Any]:
     backward.expect_built_in()
-    where = Where(*arguments)
-    return _fitted(
-        backward, _partials(backward, _needs(backward, where), grad_output, incoming, where), where
-    )
+    return _gather_gradients(backward, args.grad_output, GatherArgs(incoming, args.where))
 
 
-def _project_gradients(
-    backward: Backward, incoming: Sequence[Any], grad_output: Any, value: Any, wanted: Any, *arguments: Any
-) -> Any:
+def _project_gradients(backward: Backward, incoming: Sequence[Any], args: ProjectArgs[Any]) -> dict[str, Any]:
     """Each projection is that sum again, with its incoming gradient among the weights."""
     backward.expect_built_in()
-    where, given, terms = Where(*arguments), iter(incoming), []
-    needs = _needs(backward, where)
-    by_points: Any = next(given) if wanted[0] else None
-    by_weights = next(given) if wanted[1] else None
+    grad_output, value, where = args.grad_output, args.value, args.where
+    needs, given, terms = _needs(backward, where), iter(incoming), []
+    by_points: Any = next(given) if args.needs[0] else None
+    by_weights = next(given) if args.needs[1] else None
     if by_weights is not None:
         terms.append(
             _partials(backward, needs - {"weights"}, grad_output, value, where._replace(weights=by_weights))
@@ -96,90 +87,87 @@ def _project_gradients(
     return _fitted(backward, found, where, grad_output=grad_output, value=value)
 
 
-def _gather(host: Host, out: Array, value: Array, *where: Any) -> None:
-    call = make_call(host, value, Where(*where))
-    kernel_pass(host, __name__, "gather", "sample_")(host, call, call.dense(host, value), out)
+def _gather(host: Host, args: GatherArgs[Array], out: Array) -> None:
+    call = make_strided(host, args.value, args.where)
+    kernel_pass(host, __name__, "gather")(host, call, call.dense(host, args.value), out)
 
 
-def _value_like(grad_output: Any, sizes: Sequence[int]) -> Description:
-    return Description(tuple(sizes), grad_output.dtype, grad_output.device)
+def _scattered(args: ScatterArgs[Described]) -> Description:
+    return Description(tuple(args.sizes), args.grad_output.dtype, args.grad_output.device)
 
 
-def _infer_scatter(grad_output: Any, sizes: Sequence[int], *where: Any) -> Description:
-    value = _value_like(grad_output, sizes)
-    checks.expect_gradient_of(rules.check(value, Where(*where)), grad_output)
-    return value
+def _infer_scatter(args: ScatterArgs[Described]) -> Description:
+    checks.expect_gradient_of(rules.check(_scattered(args), args.where), args.grad_output)
+    return _scattered(args)
 
 
-def _scatter(host: Host, grad_output: Array, sizes: Shape, *arguments: Any) -> Array:
-    where = Where(*arguments)
-    if not grad_output.size or not where.points.size or not prod(sizes):
-        return host.zeros(sizes, grad_output.dtype)
-    call = make_call(host, _value_like(grad_output, sizes), where)
-    sums = kernel_pass(host, __name__, "scatter", "sample_")(host, call, host.dense(grad_output))
-    return host.dense(sums.view(sizes), grad_output.dtype)
+def _scatter(host: Host, args: ScatterArgs[Array]) -> Array:
+    if not args.grad_output.size or not args.where.points.size or not prod(args.sizes):
+        return host.zeros(args.sizes, args.grad_output.dtype)
+    call = make_strided(host, _scattered(args), args.where)
+    sums = kernel_pass(host, __name__, "scatter")(host, call, host.dense(args.grad_output))
+    return host.dense(sums.view(args.sizes), args.grad_output.dtype)
 
 
-def _infer_projections(grad_output: Any, value: Any, needs: Sequence[bool], *where: Any) -> list[Description]:
-    checks.expect_gradient_of(rules.check(value, Where(*where)), grad_output)
-    return [*compress(rules.projections(value, Where(*where)), needs)]
+def _infer_projections(args: ProjectArgs[Described]) -> list[Description]:
+    checks.expect_gradient_of(rules.check(args.value, args.where), args.grad_output)
+    return [*compress(rules.projections(args.value, args.where), args.needs)]
 
 
-def _project(host: Host, grad_output: Array, value: Array, needs: Sequence[bool], *arguments: Any) -> Any:
-    where = Where(*arguments)
+def _project(host: Host, args: ProjectArgs[Array]) -> list[Any]:
+    grad_output, value, needs, where = args.grad_output, args.value, args.needs, args.where
     shapes, real = [x.shape for x in rules.projections(value, where)], where.real(value)
     if not grad_output.size or not where.points.size:
         return [host.zeros(shape, real) for shape in compress(shapes, needs)]
-    call = make_call(host, value, where)
+    call = make_strided(host, value, where)
     # The kernels add up the gradient of shared points, and that of the parameters.
     makers = host.zeros if call.form.shared_points else host.empty, host.empty, host.zeros
     results = [
         make(shape, real) if need else None for make, shape, need in zip(makers, shapes, needs, strict=True)
     ]
     arrays = call.dense(host, value), host.dense(grad_output, value.dtype)
-    kernel_pass(host, __name__, "project", "sample_")(host, call, *arrays, *results)
+    kernel_pass(host, __name__, "project")(host, call, *arrays, *results)
     return [*compress(results, needs)]
 
 
-def _replays(host: Host, *arguments: Any) -> bool:
+def _replays(host: Host, args: GatherArgs[Array] | ScatterArgs[Array] | ProjectArgs[Array]) -> bool:
     """The CPU looks at the batch indices first."""
-    return in_cuda(host) or Where(*arguments[-len(Where._fields) :]).batch is None
+    return in_cuda(host) or args.where.batch is None
 
 
-def _kind(sizes: Sequence[int], *arguments: Any) -> str:
-    where = Where(*arguments)
+def _kind(sizes: Sequence[int], where: Where[Array]) -> str:
     points = f"{where.points.shape[-2]} points, {where.method}"
     return f"{where.axes}-D, {sizes[-2]} groups of {sizes[-1]} channels, {points}"
 
 
-GATHER = Operator(
+GATHER = Operator[GatherArgs[Any]](
     "sample",
-    f"Tensor value, {_WHERE}",
-    lambda value, *where: rules.check(value, Where(*where)),
+    GatherArgs,
+    lambda args: rules.check(args.value, args.where),
     fill=_gather,
-    tuned_by=lambda value, *where: _kind(value.shape, *where),
+    tuned_by=lambda args: _kind(args.value.shape, args.where),
     gradients=_gather_gradients,
     differentiable=("value", *_PLACING),
     unread=lambda needs: () if any(name in needs for name in _PLACING) else ("value",),
     replays=_replays,
 )
-SCATTER = Operator(
+SCATTER = Operator[ScatterArgs[Any]](
     "sample_scatter",
-    f"Tensor grad_output, SymInt[] sizes, {_WHERE}",
+    ScatterArgs,
     _infer_scatter,
     compute=_scatter,
-    tuned_by=lambda _, *arguments: _kind(*arguments),
+    tuned_by=lambda args: _kind(args.sizes, args.where),
     gradients=_scatter_gradients,
     differentiable=("grad_output", *_PLACING),
     replays=_replays,
 )
-PROJECT = Operator(
+PROJECT = Operator[ProjectArgs[Any]](
     "sample_project",
-    f"Tensor grad_output, Tensor value, bool[] needs, {_WHERE}",
+    ProjectArgs,
     _infer_projections,
     returns="Tensor[]",
     compute=_project,
-    tuned_by=lambda _, value, needs, *where: _kind(value.shape, *where),
+    tuned_by=lambda args: _kind(args.value.shape, args.where),
     gradients=_project_gradients,
     differentiable=("grad_output", "value", *_PLACING),
     replays=_replays,

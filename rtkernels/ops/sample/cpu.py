@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from rtkernels.ops.sample import cpu_kernels as kernels
-from rtkernels.ops.sample.call import Call
 from rtkernels.ops.sample.cpu_chunks import Arguments, Pattern, capacity_for
 from rtkernels.ops.sample.rules import bad_image
+from rtkernels.ops.sample.strided import StridedSamples
 from rtkernels.runtime.arrays import ITEMSIZE, Array, from_numpy
 from rtkernels.runtime.cpu.kernel import Address, CpuKernel
 from rtkernels.runtime.cpu.memory import in_whole_lines
@@ -33,7 +33,7 @@ def _table(numbers: tuple[Any, ...], dtype: str) -> Array:
 
 
 class _Work:
-    def __init__(self, host: Host, call: Call) -> None:
+    def __init__(self, host: Host, call: StridedSamples) -> None:
         if call.batch:
             batch = call.batch.numpy()
             for row in np.flatnonzero((batch < 0) | (batch >= call.images))[:1]:
@@ -130,7 +130,7 @@ class _Work:
         self.run(kernel(self.call.form, self.pattern), tasks, tile, value, rows, *results)
 
 
-def gather(host: Host, call: Call, value: Array, out: Array) -> None:
+def gather(host: Host, call: StridedSamples, value: Array, out: Array) -> None:
     work = _Work(host, call)
     sums = out if work.pattern.points else host.zeros(out.shape, call.form.real)
     work.read(kernels.gather, value, sums)
@@ -138,7 +138,7 @@ def gather(host: Host, call: Call, value: Array, out: Array) -> None:
         host.copy(out, sums)
 
 
-def scatter(host: Host, call: Call, grad_output: Array) -> Array:
+def scatter(host: Host, call: StridedSamples, grad_output: Array) -> Array:
     work, by_image = _Work(host, call), []
     if call.batch:
         order = call.batch.numpy().argsort(kind="stable")
@@ -155,7 +155,9 @@ def scatter(host: Host, call: Call, grad_output: Array) -> Array:
     return sums
 
 
-def project(host: Host, call: Call, value: Array, grad_output: Array, *results: Array | None) -> None:
+def project(
+    host: Host, call: StridedSamples, value: Array, grad_output: Array, *results: Array | None
+) -> None:
     work = _Work(host, call)
     if call.form.shared_points:  # one task adds up their gradient
         work.together = call.groups

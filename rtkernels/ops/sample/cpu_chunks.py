@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rtkernels.ops.sample.call import Form
+from rtkernels.ops.sample.strided import Form
 from rtkernels.ops.sampling.footprint import Stencil, Weigh, axis_taps, weigh_by_profile
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Address

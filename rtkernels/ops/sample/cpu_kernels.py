@@ -15,8 +15,8 @@ from math import gcd
 from operator import or_
 from typing import Any
 
-from rtkernels.ops.sample.call import Form
 from rtkernels.ops.sample.cpu_chunks import Arguments, Chunk, Chunks, Pattern, Strided, move_rows
+from rtkernels.ops.sample.strided import Form
 from rtkernels.ops.sampling.taps import PackedPixels, Pixels, Taps, in_place
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel

@@ -6,8 +6,8 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-from rtkernels.ops.sample.call import Call, Form
 from rtkernels.ops.sample.rules import MAX_OUT_AXES
+from rtkernels.ops.sample.strided import Form, StridedSamples
 from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import Array
@@ -16,6 +16,7 @@ from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.route import Overrides
 from rtkernels.runtime.source import C_TYPES
 
+LAUNCH = {"sample_threads": 128, "sample_lanes": 32}
 _ROW_TABLE = 4 * (1 + MAX_OUT_AXES)
 
 
@@ -51,7 +52,7 @@ def plan(name: str, form: Form, alignment: int, variant: Overrides, sink: str | 
     return Plan(CudaKernel(f"{name}.cu", name, macros, variant), threads, threads // strip.lanes)
 
 
-def _launch(host: Host, call: Call, chosen: Plan, together: int, *own: Any) -> None:
+def _launch(host: Host, call: StridedSamples, chosen: Plan, together: int, *own: Any) -> None:
     table = [number for axis, size in enumerate(call.rows) for number in (size, *call.strides(axis))]
     inner, rows = [stride for axis in (-3, -2, -1) for stride in call.strides(axis)], prod(call.rows)
     chosen.kernel.launch(
@@ -62,12 +63,12 @@ def _launch(host: Host, call: Call, chosen: Plan, together: int, *own: Any) -> N
     )
 
 
-def gather(host: Host, call: Call, value: Array, out: Array) -> None:
+def gather(host: Host, call: StridedSamples, value: Array, out: Array) -> None:
     chosen = plan("sample_gather", call.form, sampling.alignment(value, out), host.variant)
     _launch(host, call, chosen, 1, value, value.strides[0], out)
 
 
-def scatter(host: Host, call: Call, grad_output: Array) -> Array:
+def scatter(host: Host, call: StridedSamples, grad_output: Array) -> Array:
     form, pixels = call.form, prod(call.sides)
 
     def launch(sink: str, sums: Any, scales: Any, fixed: Any, headroom: int) -> None:
@@ -79,7 +80,9 @@ def scatter(host: Host, call: Call, grad_output: Array) -> Array:
     return sampling.accumulate(host, [shape], form.real, most_terms, launch)[0]
 
 
-def project(host: Host, call: Call, value: Array, grad_output: Array, *results: Array | None) -> None:
+def project(
+    host: Host, call: StridedSamples, value: Array, grad_output: Array, *results: Array | None
+) -> None:
     chosen = plan("sample_project", call.form, sampling.alignment(value, grad_output), host.variant)
     together = call.groups if call.form.shared_points else 1
     _launch(host, call, chosen, together, value, value.strides[0], grad_output, together, *results)

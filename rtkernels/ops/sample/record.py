@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
+from rtkernels.ops.sample import plain_form
+from rtkernels.ops.sample.rules import GatherArgs
 from rtkernels.tune import rows
 from rtkernels.tune.timing import Contest
 from rtkernels.verify.calls import Call
@@ -126,14 +128,11 @@ def _like(call: Call) -> list[Sample]:
     )
 
 
-def _captured(
-    _: str, value: Tensor, points: Tensor, weights: Any, origin: Any, batch: Any, *rest: Any
-) -> Call:
-    _, method, border, _ = rest
-    border = tuple(border.split(",")) if "," in border else border
-    return RECORD.call(
-        "sample", value, points, weights, origin=origin, batch=batch, method=method, border=border
-    )
+def _captured(args: GatherArgs[Tensor]) -> Call:
+    where = args.where
+    border = where.borders if "," in where.border else where.border
+    keywords = {"origin": where.origin, "batch": where.batch, "method": where.method, "border": border}
+    return RECORD.call("sample", args.value, where.points, where.weights, **keywords)
 
 
 def pixel_grid(*space: int) -> Tensor:
@@ -224,9 +223,10 @@ RECORD: Record = Record(
     captured=_captured,
     kernels=Kernels(
         package="sample",
-        passes={f"sample_{name}": name for name in ("gather", "scatter", "project")},
+        passes=("gather", "scatter", "project"),
         files="sample_*.cu",
         launch_prefixes=("sample_",),
+        plain_forms=plain_form.FORMS,
         takes_filter=True,
         typical=[Sample()],
         contention=[Sample(topic="contention", rows=3000, space=(2, 2))],

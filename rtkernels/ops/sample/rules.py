@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Generic
+
+from typing_extensions import NamedTuple
 
 from rtkernels.ops import checks
+from rtkernels.ops.arguments import Sizes, T
 from rtkernels.ops.checks import Described, Description, expect_at_most, expect_floats, wrong_shape
 from rtkernels.ops.sampling.filters import CUBIC, LINEAR, NEAREST, Filter
 from rtkernels.runtime.arrays import compute_dtype
@@ -17,17 +20,17 @@ MAX_TAPS = 512  # pixels that one point reads
 MAX_POINTS = 2**24  # of one row and group
 
 
-class Where(NamedTuple):
+class Where(NamedTuple, Generic[T]):
     """The arguments that all three operators end with: where the samples lie, and how they are read."""
 
-    points: Any
-    weights: Any
-    origin: Any
-    batch: Any
-    parameters: Any  # [G or 1, count], of a `lab.Sampler`'s filter
-    method: str
-    border: str  # one for all axes or one for each, x first, with commas between
-    order: tuple[int, ...]  # of the filter's derivative along each axis, x first; empty for none
+    points: T
+    weights: T | None = None
+    origin: T | None = None
+    batch: T | None = None
+    parameters: T | None = None  # [G or 1, count], of a `lab.Sampler`'s filter
+    method: str = "linear"
+    border: str = "zeros"  # one for all axes or one for each, x first, with commas between
+    order: tuple[int, ...] = ()  # of the filter's derivative along each axis, x first; empty for none
 
     @property
     def axes(self) -> int:
@@ -51,6 +54,24 @@ class Where(NamedTuple):
     def real(self, *others: Described) -> str:
         arrays = *others, self.points, self.weights, self.origin, self.parameters
         return compute_dtype(*[x.dtype for x in arrays if x is not None])
+
+
+class GatherArgs(NamedTuple, Generic[T]):
+    value: T
+    where: Where[T]
+
+
+class ScatterArgs(NamedTuple, Generic[T]):
+    grad_output: T
+    sizes: Sizes  # the value's shape
+    where: Where[T]
+
+
+class ProjectArgs(NamedTuple, Generic[T]):
+    grad_output: T
+    value: T
+    needs: tuple[bool, ...]  # of the points, the weights and the parameters
+    where: Where[T]
 
 
 def make_border(border: Any) -> str:
@@ -109,7 +130,7 @@ def _check_points(value: Described, points: Described, batch: Described | None) 
         )
 
 
-def check(value: Described, where: Where) -> Description:
+def check(value: Described, where: Where[Described]) -> Description:
     _check_value(value)
     points, device, groups = where.points, value.device, value.shape[-2]
     _check_points(value, points, where.batch)
@@ -128,7 +149,7 @@ def check(value: Described, where: Where) -> Description:
     return Description((*rows, *value.shape[-2:]), value.dtype, device)
 
 
-def projections(value: Described, where: Where) -> list[Description]:
+def projections(value: Described, where: Where[Described]) -> list[Description]:
     """By the points, the weights and the parameters, before any sum over rows that they are broadcast to."""
     *rows, _, points, _ = where.points.shape
     groups, table = 1 if where.alike else value.shape[-2], where.parameters
@@ -140,7 +161,7 @@ def projections(value: Described, where: Where) -> list[Description]:
     return [Description(shape, where.real(value), value.device) for shape in shapes]
 
 
-def filter_for(where: Where, custom: Filter | None) -> tuple[Filter, tuple[str, ...]]:
+def filter_for(where: Where[Any], custom: Filter | None) -> tuple[Filter, tuple[str, ...]]:
     """And the borders. A `lab.Sampler`'s filter, `custom`, takes the place of "linear" and of its border."""
     if custom is None or where.method != "linear":
         filter, borders = METHODS[where.method], where.borders

@@ -33,6 +33,10 @@ class Filter:
     # In place of a profile: each tap's weight in powers of the fraction, lowest first.
     polynomials: tuple[tuple[float, ...], ...] = ()
 
+    @property
+    def is_tent(self) -> bool:
+        return self.taps == 2 and self.profile is None
+
     def expect_parameters(self, count: int) -> None:
         if count != self.parameters:
             raise ValueError(

@@ -3,7 +3,7 @@
 import pytest
 
 from rtkernels.ops.sample import cuda
-from rtkernels.ops.sample.call import Form
+from rtkernels.ops.sample.strided import Form
 from rtkernels.ops.sampling.cuda import ATOMIC, FIXED_POINT, MEASURE
 from rtkernels.ops.sampling.filters import CUBIC, LINEAR, NEAREST
 from rtkernels.runtime import nvrtc

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import rtkernels
+from rtkernels.ops.boxes import plain_form
 from rtkernels.tune import rows
 from rtkernels.tune.timing import Contest
-from rtkernels.verify import plain_forms
 from rtkernels.verify.calls import Call
 from rtkernels.verify.cases import Case
 from rtkernels.verify.record import Kernels, Record
@@ -110,10 +110,10 @@ RECORD: Record = Record(
     },
     kernels=Kernels(
         package="boxes",
-        passes={name: name for name in ("box_iou", "box_iou_backward")},
+        passes=("iou", "iou_backward"),
         files="box_iou_*.cu",
         launch_prefixes=("box_",),
         typical=[Overlap(), Overlap(aligned=True)],
-        plain_forms=plain_forms.IOU,
+        plain_forms=plain_form.IOU,
     ),
 )

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rtkernels.ops.boxes import plain_form
 from rtkernels.ops.boxes.record.iou import crowded_boxes, rotated_boxes
 from rtkernels.tune import rows
 from rtkernels.tune.timing import Contest
@@ -88,9 +89,10 @@ RECORD: Record = Record(
     },
     kernels=Kernels(
         package="boxes",
-        passes={"nms": "nms"},
+        passes=("nms",),
         files="nms_*.cu",
         launch_prefixes=("box_", "nms_"),
+        plain_forms=plain_form.NMS,
         typical=[Suppression()],
     ),
 )

@@ -63,5 +63,5 @@ RECORD: Record = Record(
     examples=[],  # only their values are promised
     suite="boxes",
     rows=lambda device: {function[1:]: partial(_contest, device, function) for function in _FUNCTIONS},
-    kernels=Kernels(package="polygons", passes={}, files="polygon_set_*.cu"),
+    kernels=Kernels(package="polygons", passes=(), files="polygon_set_*.cu"),
 )

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rtkernels.ops.boxes import plain_form
 from rtkernels.ops.boxes.record.iou import rotated_boxes
 from rtkernels.tune import rows
 from rtkernels.tune.timing import Contest
@@ -86,9 +87,10 @@ RECORD: Record = Record(
     },
     kernels=Kernels(
         package="polygons",
-        passes={name: name for name in ("quadri_iou", "quadri_iou_backward")},
+        passes=("iou", "iou_backward"),
         files="polygon_iou_*.cu",
         launch_prefixes=("box_",),
+        plain_forms=plain_form.IOU_WITHOUT_ANGLES,
         typical=[Overlap(), Overlap(aligned=True)],
     ),
 )

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from rtkernels.ops.boxes import plain_form
 from rtkernels.ops.polygons.record.quadri_iou import crowded_points, quadrilaterals
 from rtkernels.tune import rows
 from rtkernels.tune.timing import Contest
@@ -63,9 +64,10 @@ RECORD: Record = Record(
     },
     kernels=Kernels(
         package="polygons",
-        passes={"quadri_nms": "quadri_nms"},
+        passes=("nms",),
         files="nms_*.cu",
         launch_prefixes=("box_", "nms_"),
+        plain_forms=plain_form.NMS_WITHOUT_ANGLES,
         typical=[Suppression()],
     ),
 )

@@ -1,28 +1,40 @@
 """Multiplies a matrix by a number. It is its own backward operator."""
 
+from typing import Generic
+
+from typing_extensions import NamedTuple
+
 from rtkernels.ops import checks
+from rtkernels.ops.arguments import T
 from rtkernels.ops.declaration import Operator, always, kernel_pass
 
 
-def _infer(input, factor):
-    if len(input.shape) != 2:
-        raise checks.wrong_shape("input", input, "[N, C]")
-    checks.expect_floats("input", input, input.device)
-    return checks.like(input)
+class ScaleArgs(NamedTuple, Generic[T]):
+    input: T
+    factor: float
 
 
-def _fill(host, out, input, factor):
-    kernel_pass(host, __name__, "forward", "scale_")(host, host.dense(input), factor, out)
+def _infer(args):
+    if len(args.input.shape) != 2:
+        raise checks.wrong_shape("input", args.input, "[N, C]")
+    checks.expect_floats("input", args.input, args.input.device)
+    return checks.like(args.input)
+
+
+def _fill(host, args, out):
+    kernel_pass(host, __name__, "forward")(host, args._replace(input=host.dense(args.input)), out)
+
+
+def _gradients(backward, grad_output, args):
+    return {"input": backward.call(SCALE, ScaleArgs(grad_output, args.factor))}
 
 
 SCALE = Operator(
     "scale",
-    "Tensor input, float factor",
+    ScaleArgs,
     _infer,
     fill=_fill,
-    gradients=lambda backward, grad_output, input, factor: {
-        "input": backward.call(SCALE, grad_output, factor)
-    },
+    gradients=_gradients,
     differentiable=("input",),
     replays=always,
     batched=("input",),

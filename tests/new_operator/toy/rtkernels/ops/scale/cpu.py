@@ -18,5 +18,5 @@ def _scale(dtype):
     return body
 
 
-def forward(host, input, factor, out):
-    _scale(out.dtype).run(host, out.size, 1, Scaling(input, factor, out))
+def forward(host, args, out):
+    _scale(out.dtype).run(host, out.size, 1, Scaling(args.input, args.factor, out))

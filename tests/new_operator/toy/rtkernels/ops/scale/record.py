@@ -20,5 +20,5 @@ RECORD = Record(
     functions={"scale": ("input",)},
     cases=[Scaling(quick=True), Scaling(rows=99)],
     examples=[Scaling()],
-    kernels=Kernels(package="scale", passes={"scale_forward": "forward"}, files="scale.cu"),
+    kernels=Kernels(package="scale", passes=("forward",), files="scale.cu"),
 )

@@ -32,7 +32,7 @@ class Form(NamedTuple):
         return int(self.filter.taps ** len(self.borders))
 
 
-class Call(NamedTuple):
+class StridedSamples(NamedTuple):
     form: Form
     images: int
     sides: Shape  # x first
@@ -88,7 +88,7 @@ def _merge_rows(rows: Shape, arrays: list[Array | None]) -> tuple[Shape, tuple[A
     )
 
 
-def make_call(host: Host, value: Described, where: Where) -> Call:
+def make_strided(host: Host, value: Described, where: Where[Array]) -> StridedSamples:
     images, *space, groups, channels = value.shape
     *rows, point_groups, points, axes = where.points.shape
     if where.alike:
@@ -108,4 +108,6 @@ def make_call(host: Host, value: Described, where: Where) -> Call:
     table = where.parameters and _broadcast(host.dense(where.parameters, real), (groups, filter.parameters))
     polynomials = tuple([term for order in where.orders for term in filter.derivative(order)])
     batch = where.batch and host.dense(where.batch, "int64")
-    return Call(form, images, tuple(space[::-1]), groups, points, operands, merged, batch, table, polynomials)
+    return StridedSamples(
+        form, images, tuple(space[::-1]), groups, points, operands, merged, batch, table, polynomials
+    )

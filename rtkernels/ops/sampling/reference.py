@@ -1,4 +1,4 @@
-"""Reading a map at and between its pixels."""
+"""What the references share: reading a map at and between its pixels, in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -8,11 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rtkernels.ops.checks import Description, is_channels_last
 from rtkernels.runtime.route import current_filter
 
 
-def widest_real(*tensors: Tensor) -> torch.dtype:
-    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+def widest_real(*tensors: Tensor | None) -> torch.dtype:
+    return (
+        torch.float64 if any(x is not None and x.dtype == torch.float64 for x in tensors) else torch.float32
+    )
+
+
+def laid_out_as(input: Tensor, result: Tensor) -> Tensor:
+    """Dense, in the dtype of `input`, and channels-last if that is."""
+    if is_channels_last(Description(input.shape, "", "", input.stride())):
+        return result.to(input.dtype).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    return result.to(input.dtype).contiguous()
 
 
 def read_pixels(maps: Tensor, row: Tensor, column: Tensor, inside: Tensor) -> Tensor:
@@ -43,7 +53,7 @@ def axis_taps(
         yield index.clamp(0, size - 1), inside, weight
 
 
-def _bilinear(maps: Tensor, x: Tensor, y: Tensor, counts: Tensor, clamped: bool = False) -> Tensor:
+def bilinear(maps: Tensor, x: Tensor, y: Tensor, counts: Tensor, clamped: bool = False) -> Tensor:
     _, height, width, _ = maps.shape
     x, y = torch.where(counts, x, 0), torch.where(counts, y, 0)
     left, top = x.detach().floor(), y.detach().floor()
@@ -59,7 +69,7 @@ def _bilinear(maps: Tensor, x: Tensor, y: Tensor, counts: Tensor, clamped: bool 
 def interpolate(maps: Tensor, x: Tensor, y: Tensor, counts: Tensor, clamped: bool = False) -> Tensor:
     """A `lab.Sampler` brings its own filter and border."""
     if not (filter := current_filter()):
-        return _bilinear(maps, x, y, counts, clamped)
+        return bilinear(maps, x, y, counts, clamped)
     filter.expect_parameters(0)
     columns = [*axis_taps(x, maps.shape[2], filter.border_x, filter.reference)]
     terms = (

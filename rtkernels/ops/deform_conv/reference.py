@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from rtkernels.ops.roi_align.rules import is_channels_last
-from rtkernels.torch.bridge import describe
-from rtkernels.torch.reference.pixels import _bilinear, widest_real
+from rtkernels.ops.deform_conv.rules import ConvolveArgs
+from rtkernels.ops.sampling.reference import bilinear, laid_out_as, widest_real
 
 
-def deform_conv2d(
-    input: Tensor,
-    offset: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-) -> Tensor:
-    real = widest_real(*[x for x in (input, offset, weight, bias, mask) if x is not None])
+def deform_conv2d(args: ConvolveArgs[Tensor]) -> Tensor:
+    input, offset, weight, bias, mask = args.input, args.offset, args.weight, args.bias, args.mask
+    stride, padding, dilation, real = args.stride, args.padding, args.dilation, widest_real(*args.arrays)
     (images, channels, height, width), (_, group_channels, rows, columns) = input.shape, weight.shape
     groups, offset_groups = channels // group_channels, offset.shape[1] // (2 * rows * columns)
     # Each offset group is an image of its own.
@@ -36,14 +26,12 @@ def deform_conv2d(
     for i, j in itertools.product(range(rows), range(columns)):
         y, x = top + i * dilation[0] + shifts[:, i, j, 0], left + j * dilation[1] + shifts[:, i, j, 1]
         near = (y >= -1) & (y < height) & (x >= -1) & (x < width)
-        read = _bilinear(maps, x, y, near).permute(0, 3, 1, 2).unflatten(0, (images, offset_groups))
+        read = bilinear(maps, x, y, near).permute(0, 3, 1, 2).unflatten(0, (images, offset_groups))
         if mask is not None:
             read = read * mask.unflatten(1, (offset_groups, rows, columns, 1))[:, :, i, j].to(real)
         read = read.flatten(1, 2).unflatten(1, (groups, group_channels))
         out = out + _product(kernels[..., i, j], read).flatten(1, 2)
-    if is_channels_last(describe(input)):
-        return out.to(input.dtype).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
-    return out.to(input.dtype).contiguous()
+    return laid_out_as(input, out)
 
 
 def _product(kernels: Tensor, read: Tensor) -> Tensor:

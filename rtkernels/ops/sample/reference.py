@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rtkernels.ops.sample.rules import Where, bad_image, filter_for
+from rtkernels.ops.sample.rules import GatherArgs, bad_image, filter_for
+from rtkernels.ops.sampling.reference import axis_taps, widest_real
 from rtkernels.runtime.route import current_filter
-from rtkernels.torch.reference.pixels import axis_taps, widest_real
 
 
 def _keys(fraction: Tensor) -> list[Tensor]:
@@ -33,9 +33,9 @@ def _images(batch: Tensor | None, value: Tensor) -> Tensor:
     return batch
 
 
-def sample(value: Tensor, *arguments: Any) -> Tensor:
-    where = Where(*arguments)
-    real = widest_real(value, *[x for x in (*where[:3], where.parameters) if x is not None])
+def sample(args: GatherArgs[Tensor]) -> Tensor:
+    value, where = args.value, args.where
+    real = widest_real(value, where.points, where.weights, where.origin, where.parameters)
     points = where.points.to(real) if where.origin is None else where.points.to(real) + where.origin.to(real)
     if where.method == "nearest":  # the second term is zero, and gives the points their zero gradient
         points = (points.detach() + 0.5).floor() + 0 * points

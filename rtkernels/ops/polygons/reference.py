@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from rtkernels.ops.polygons.rules import CLEARLY_LESS
-from rtkernels.torch.reference.boxes import greedy_nms, in_float64
+from rtkernels.ops.boxes.reference import greedy_nms, in_bands, in_float64
+from rtkernels.ops.boxes.rules import NmsArgs
+from rtkernels.ops.polygons.rules import (
+    CLEARLY_LESS,
+    HullArgs,
+    InsideArgs,
+    QuadriIouArgs,
+    QuadriNmsArgs,
+    RectangleArgs,
+)
 
 _PAIRS_AT_ONCE = 2**14
 
@@ -105,31 +114,26 @@ def _overlap(first: Tensor, second: Tensor, mode: str = "iou") -> Tensor:
     return ratio - (ratio - 1).clamp(min=0).detach()
 
 
-def _bands(rows: Tensor, columns: int) -> tuple[Tensor, ...]:
-    return rows.split(max(1, _PAIRS_AT_ONCE // max(1, columns)))
+def box_iou_quadri(args: QuadriIouArgs[Tensor]) -> Tensor:
+    first, second = _quadrilaterals(args.bboxes1), _quadrilaterals(args.bboxes2)
+    overlap = partial(_overlap, mode=args.mode)
+    ious = overlap(first, second) if args.aligned else in_bands(overlap, first, second, _PAIRS_AT_ONCE)
+    return _like(ious, args.bboxes1)
 
 
-def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool) -> Tensor:
-    first, second = _quadrilaterals(bboxes1), _quadrilaterals(bboxes2)
-    if aligned:
-        return _like(_overlap(first, second, mode), bboxes1)
-    bands = _bands(first, len(second))
-    return _like(torch.cat([_overlap(band[:, None], second, mode) for band in bands]), bboxes1)
+def nms_quadri(args: QuadriNmsArgs[Tensor]) -> Tensor:
+    return greedy_nms(NmsArgs(*args), _quadrilaterals(args.dets.detach()), _overlap)
 
 
-def nms_quadri(dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | None) -> Tensor:
-    return greedy_nms(dets, _quadrilaterals(dets.detach()), _overlap, scores, threshold, labels)
-
-
-def _convex_iou(pointsets: Tensor, polygons: Tensor) -> Tensor:
-    second = _quadrilaterals(polygons.detach())
-    bands = _bands(_points(pointsets.detach())[1], len(second))
-    return _like(torch.cat([_overlap(_hulls(band)[:, None], second) for band in bands]), pointsets)
+def _convex_iou(args: HullArgs[Tensor]) -> Tensor:
+    hulls, second = _hulls(_points(args.pointsets.detach())[1]), _quadrilaterals(args.polygons.detach())
+    return _like(in_bands(_overlap, hulls, second, _PAIRS_AT_ONCE), args.pointsets)
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _convex_giou(pointsets: Tensor, polygons: Tensor) -> Tensor:
+def _convex_giou(args: HullArgs[Tensor]) -> Tensor:
+    pointsets, polygons = args.pointsets, args.polygons
     (finite, points), target = _points(pointsets.detach()), _quadrilaterals(polygons.detach())
     hull, cover = _hulls(points.requires_grad_()), _hulls(torch.cat([points, target], 1))
     shared = _shared_area(hull, target)
@@ -139,8 +143,8 @@ def _convex_giou(pointsets: Tensor, polygons: Tensor) -> Tensor:
     return _like(results.where((finite & _points(polygons)[0])[:, None], math.nan), pointsets)
 
 
-def _min_area_polygons(pointsets: Tensor) -> Tensor:
-    finite, points = _points(pointsets.detach())
+def _min_area_polygons(args: RectangleArgs[Tensor]) -> Tensor:
+    finite, points = _points(args.pointsets.detach())
     hull = torch.view_as_complex(_hulls(points))
     steps = hull.roll(-1, 1) - hull
     axes = torch.exp(1j * (steps.angle() % (math.pi / 2)))
@@ -153,16 +157,17 @@ def _min_area_polygons(pointsets: Tensor) -> Tensor:
         torch.stack([right, left, left, right], -1), torch.stack([top, top, bottom, bottom], -1)
     )
     chosen = (corners * axes[..., None]).take_along_dim(best[..., None], 1)[:, 0] + hull[:, :1]
-    return _like(torch.view_as_real(chosen).flatten(1).where(finite[:, None], math.nan), pointsets)
+    return _like(torch.view_as_real(chosen).flatten(1).where(finite[:, None], math.nan), args.pointsets)
 
 
-def _points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
+def _is_inside(spots: Tensor, outlines: Tensor) -> Tensor:
     """Seen from inside, the outline makes a whole turn."""
-    (finite, spots), outlines = _points(points.detach()), _quadrilaterals(polygons.detach())
-    results = []
-    for band in _bands(spots, len(outlines)):
-        rays = outlines - band[:, None]
-        cross, dot = _cross(rays, rays.roll(-1, -2)), (rays * rays.roll(-1, -2)).sum(-1)
-        on_outline = ((cross == 0) & (dot <= 0)).any(-1)
-        results.append((torch.atan2(cross, dot).sum(-1).abs() > math.pi) & ~on_outline)
-    return _like(torch.cat(results) & finite[:, None], points)
+    rays = outlines - spots
+    cross, dot = _cross(rays, rays.roll(-1, -2)), (rays * rays.roll(-1, -2)).sum(-1)
+    on_outline = ((cross == 0) & (dot <= 0)).any(-1)
+    return (torch.atan2(cross, dot).sum(-1).abs() > math.pi) & ~on_outline
+
+
+def _points_in_polygons(args: InsideArgs[Tensor]) -> Tensor:
+    (finite, spots), outlines = _points(args.points.detach()), _quadrilaterals(args.polygons.detach())
+    return _like(in_bands(_is_inside, spots, outlines, _PAIRS_AT_ONCE) & finite[:, None], args.points)

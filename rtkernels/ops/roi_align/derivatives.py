@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rtkernels.ops.checks import expect_at_most
-from rtkernels.ops.roi_align.rules import Pooling
-from rtkernels.ops.sample import GATHER
-from rtkernels.torch.pullback import pull_back
-from rtkernels.torch.reference.pixels import widest_real
+from rtkernels.ops.declaration import Caller
+from rtkernels.ops.roi_align.reference import on_their_levels
+from rtkernels.ops.roi_align.rules import BoxBackwardArgs
+from rtkernels.ops.sample import GATHER, GatherArgs, Where
+from rtkernels.ops.sampling.reference import widest_real
+from rtkernels.torch.pullback import gradients_by
 
 MAX_SAMPLES = 2**27  # of all boxes, each counting as many as the largest
 
@@ -33,16 +35,11 @@ def _along(size: Tensor, bins: int, counts: Tensor, most: int) -> tuple[Tensor, 
     return (places / bins - 0.5) * size[:, None, None], steps < counts
 
 
-def _pool(call: Any, features: Sequence[Tensor], rois: Tensor, pooling: Pooling) -> Tensor:
-    rois = rois.to(widest_real(*features, rois))
+def _pool(call: Caller, args: BoxBackwardArgs[Tensor]) -> Tensor:
+    rois, pooling = args.rois.to(widest_real(*args.features, args.rois)), args.pooling
     sound = rois.isfinite().all(1)  # on a GPU the others get this far, and have no gradient
-    image, *box, angle = torch.where(sound[:, None], rois, 0).unbind(1)
-    ratio = (box[2] * box[3]).detach().clamp(min=0).sqrt() / pooling.finest_scale + 1e-6
-    level = ratio.log2().floor().clamp(0, len(features) - 1).long()
-    scale = torch.tensor(pooling.scales, dtype=rois.dtype, device=rois.device).gather(0, level)
-    cx, cy = (x * scale - (0.5 if pooling.aligned else 0) for x in box[:2])
-    width, height = (x * scale if pooling.aligned else (x * scale).clamp(min=1) for x in box[2:])
-
+    level, boxes = on_their_levels(torch.where(sound[:, None], rois, 0), pooling)
+    image, cx, cy, width, height, angle = boxes.unbind(1)
     across, most_across = _per_bin(width, pooling.width, pooling.sampling_ratio)
     down, most_down = _per_bin(height, pooling.height, pooling.sampling_ratio)
     samples = len(rois) * pooling.height * pooling.width * most_across * most_down
@@ -55,22 +52,17 @@ def _pool(call: Any, features: Sequence[Tensor], rois: Tensor, pooling: Pooling)
     cx, cy, angle, level, sound, count = (
         x[:, None, None, None, None] for x in (cx, cy, angle, level, sound, across * down)
     )
-    cos, sin = angle.cos(), (-angle if pooling.clockwise else angle).sin()
+    cos, sin = angle.cos(), angle.sin()
     points = torch.stack([cx + u * cos + v * sin, cy - u * sin + v * cos], -1)
     total: Any = 0
-    for index, feature in enumerate(features):
+    for index, feature in enumerate(args.features):
         reads = has_row & has_column & sound & (level == index)
         own = torch.where(reads[..., None], points, math.nan).flatten(3, 4)[:, :, :, None]
         maps = feature.to(rois.dtype).permute(0, 2, 3, 1)[:, :, :, None]
-        total = total + call(
-            GATHER, maps, own, 1 / count.clamp(min=1), None, image.long(), None, "linear", "skirt", ()
-        )
+        where = Where(own, 1 / count.clamp(min=1), batch=image.long(), border="skirt")
+        total = total + call(GATHER, GatherArgs(maps, where))
     return total[:, :, :, 0].permute(0, 3, 1, 2)
 
 
-def roi_align_rotated_box_backward(
-    call: Any, grad_output: Tensor, features: Sequence[Tensor], rois: Tensor, *pooling: Any
-) -> Tensor:
-    return pull_back(lambda boxes: [_pool(call, features, boxes, Pooling(*pooling))], [rois], [grad_output])[
-        0
-    ]
+def roi_align_rotated_box_backward(call: Caller, args: BoxBackwardArgs[Tensor]) -> Tensor:
+    return gradients_by(["rois"], partial(_pool, call), args, args.grad_output)[0]

@@ -1,18 +1,15 @@
-"""Rotated RoIAlign."""
+"""Rotated RoIAlign in plain PyTorch, a box at a time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from rtkernels.ops.roi_align.rules import Pooling, bad_roi, is_channels_last
+from rtkernels.ops.roi_align.rules import PoolArgs, Pooling, bad_roi, level_of
+from rtkernels.ops.sampling.reference import interpolate, laid_out_as, widest_real
 from rtkernels.runtime.route import current_filter
-from rtkernels.torch.bridge import describe
-from rtkernels.torch.reference.pixels import interpolate, widest_real
 
 
 def _sample_offsets(
@@ -61,23 +58,34 @@ def _pool_box(image: Tensor, box: Tensor, scale: float, pooling: Pooling) -> Ten
     samples = interpolate(image[None], x[None], y[None], counts[None], clamped=True)[0].flatten(0, 1)
     sums = image.new_zeros(pooling.height * pooling.width, channels)
     sums = sums.index_add(0, (rows[:, None] * pooling.width + columns).flatten(), samples)
-    return (sums / float(max(across * down, 1))).T.unflatten(1, pooling[:2])
+    return (sums / float(max(across * down, 1))).T.unflatten(1, pooling.size)
 
 
-def roi_align_rotated(features: Sequence[Tensor], rois: Tensor, *settings: Any) -> Tensor:
-    real, images, pooling = widest_real(*features, rois), features[0].shape[0], Pooling(*settings[:-1])
+def roi_align_rotated(args: PoolArgs[Tensor]) -> Tensor:
+    features, rois, pooling = args.features, args.rois, args.pooling
+    real, images = widest_real(*features, rois), features[0].shape[0]
     maps = [feature.to(real).permute(0, 2, 3, 1) for feature in features]
     # An empty sum of every input, so that those that no box reads get a zero gradient.
     zero = torch.stack([tensor[:0].sum() for tensor in (*maps, rois.to(real))]).sum()
-    pooled = [zero.expand(0, features[0].shape[1], *pooling[:2])]
+    pooled = [zero.expand(0, features[0].shape[1], *pooling.size)]
     for row, roi in enumerate(rois.to(real)):
         values = [x.item() for x in roi]  # older torch has no `tolist` under `torch.func`
         if not all(map(math.isfinite, values)) or not -1 < values[0] < images:
             raise bad_roi(row, values, images)
-        ratio = math.sqrt(max(values[3] * values[4], 0)) / pooling.finest_scale + 1e-6
-        level = int(min(max(math.log2(ratio), 0), len(maps) - 1))
-        pooled.append(_pool_box(maps[level][int(values[0])], roi[1:], pooling.scales[level], pooling)[None])
-    result = (torch.cat(pooled) + zero).to(features[0].dtype)
-    if is_channels_last(describe(features[0])):
-        return result.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
-    return result.contiguous()
+        level = level_of(math.sqrt(max(values[3] * values[4], 0)), pooling, int)
+        pooled.append(
+            _pool_box(maps[level][int(values[0])], roi[1:], pooling.spatial_scales[level], pooling)[None]
+        )
+    return laid_out_as(features[0], torch.cat(pooled) + zero)
+
+
+def on_their_levels(rois: Tensor, pooling: Pooling) -> tuple[Tensor, Tensor]:
+    """Each box's level; and the boxes in the pixels of their levels, with counter-clockwise angles."""
+    image, centre, size, angle = rois.split([1, 2, 2, 1], 1)
+    levels = level_of(size.detach().prod(1).sqrt(), pooling, Tensor.long)
+    scale = torch.tensor(pooling.spatial_scales, dtype=rois.dtype, device=rois.device).gather(0, levels)[
+        :, None
+    ]
+    centre, size = centre * scale, size * scale
+    centre, size = (centre - 0.5, size) if pooling.aligned else (centre, size.clamp(min=1))
+    return levels, torch.cat([image, centre, size, -angle if pooling.clockwise else angle], 1)

@@ -1,4 +1,4 @@
-"""Rotated IoU and NMS."""
+"""Rotated IoU and NMS in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rtkernels.ops.boxes.rules import cut_for
+from rtkernels.ops.boxes.rules import IouArgs, NmsArgs, cut_for
 
 _PAIRS_AT_ONCE = 2**16
 
@@ -56,39 +56,39 @@ def rotated_overlap(first: Tensor, second: Tensor, mode: str, clockwise: bool) -
     return ratio - (ratio - 1).clamp(min=0).detach()
 
 
-def box_iou_rotated(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool) -> Tensor:
-    first, second = in_float64(bboxes1), in_float64(bboxes2)
-    if aligned:
-        ious = rotated_overlap(first, second, mode, clockwise)
-    else:
-        bands = first.split(max(1, _PAIRS_AT_ONCE // max(1, len(second))))
-        ious = torch.cat([rotated_overlap(band[:, None], second, mode, clockwise) for band in bands])
-    return ious.to(bboxes1.dtype).to(bboxes1.device)
+def in_bands(overlap: Callable[..., Tensor], first: Tensor, second: Tensor, at_once: int) -> Tensor:
+    """Each of `first` with each of `second`, about so many pairs at a time."""
+    return torch.cat(
+        [overlap(band[:, None], second) for band in first.split(max(1, at_once // max(1, len(second))))]
+    )
 
 
-def greedy_nms(
-    dets: Tensor,
-    boxes: Tensor,
-    iou: Callable[..., Tensor],
-    scores: Tensor,
-    threshold: float,
-    labels: Tensor | None,
-) -> Tensor:
-    """`boxes` are `dets` in the form that `iou` takes."""
-    cut = cut_for(threshold, str(dets.dtype).removeprefix("torch."))
-    waiting = scores.sort(descending=True, stable=True).indices.to(boxes.device)
-    labels = torch.zeros_like(waiting) if labels is None else labels.to(boxes.device).nan_to_num(torch.inf)
+def box_iou_rotated(args: IouArgs[Tensor]) -> Tensor:
+    first, second = in_float64(args.bboxes1), in_float64(args.bboxes2)
+    overlap = partial(rotated_overlap, mode=args.mode, clockwise=args.clockwise)
+    ious = overlap(first, second) if args.aligned else in_bands(overlap, first, second, _PAIRS_AT_ONCE)
+    return ious.to(args.bboxes1.dtype).to(args.bboxes1.device)
+
+
+def ranked(args: NmsArgs[Tensor], device: torch.device) -> tuple[Tensor, Tensor, float]:
+    """The boxes' numbers, best first; a label for each box; and the IoU above which one goes."""
+    order = args.scores.sort(descending=True, stable=True).indices.to(device)
+    labels = torch.zeros_like(order) if args.labels is None else args.labels.to(device).nan_to_num(torch.inf)
+    return order, labels, cut_for(args.iou_threshold, str(args.dets.dtype).removeprefix("torch."))
+
+
+def greedy_nms(args: NmsArgs[Tensor], boxes: Tensor, iou: Callable[..., Tensor]) -> Tensor:
+    """`boxes` are the `dets` in the form that `iou` takes."""
+    waiting, labels, cut = ranked(args, boxes.device)
     keep = [waiting[:0]]
     while len(waiting):
         best, waiting = waiting[:1], waiting[1:]
         keep.append(best.clone())
         overlaps = iou(boxes[best], boxes[waiting]) > cut
         waiting = waiting[~(overlaps & (labels[waiting] == labels[best]))]
-    return torch.cat(keep).to(dets.device)
+    return torch.cat(keep).to(args.dets.device)
 
 
-def nms_rotated(
-    dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | None, clockwise: bool
-) -> Tensor:
-    iou = partial(rotated_overlap, mode="iou", clockwise=clockwise)
-    return greedy_nms(dets, in_float64(dets.detach()), iou, scores, threshold, labels)
+def nms_rotated(args: NmsArgs[Tensor]) -> Tensor:
+    iou = partial(rotated_overlap, mode="iou", clockwise=args.clockwise)
+    return greedy_nms(args, in_float64(args.dets.detach()), iou)

@@ -1,0 +1,2 @@
+def scale(args):
+    return args.input * args.factor

@@ -1,2 +1,0 @@
-def scale(input, factor):
-    return input * factor
