@@ -33,7 +33,8 @@ def recordable(function: Function) -> Function:
     """Promises that a trace of `function` is right on other inputs too.
 
     So it uses only torch's and registered operators, decides nothing in Python by a tensor's contents or by a
-    size that varies, and writes each destination whole with `overwrite`, never through a view.
+    size that varies, and writes each destination whole with `overwrite`, never through a view. Nor does
+    it multiply by the integer 1 or add the integer 0: in an autograd Function, that crashes `dynamo=False`.
     """
     vars(function)["recordable"] = True
     return function

@@ -164,6 +164,12 @@ def add_legacy_batch(tensor: Tensor, level: int) -> Tensor:
     return torch._add_batch_dim(tensor, 0, level)
 
 
+def torchscript_export_opset() -> int:
+    """The opset that `dynamo=False` is writing. 0 outside an export, or if torch does not tell."""
+    state = _find("onnx._internal.torchscript_exporter._globals.GLOBALS") or _find("onnx._globals.GLOBALS")
+    return getattr(state, "export_onnx_opset_version", 0) if torch.onnx.is_in_onnx_export() else 0
+
+
 @functools.cache
 def teach_onnx_exporter(translation_for: Callable[[str], Callable[..., Any] | None]) -> None:
     """Makes the default exporter's registry ask us about an operator that it lacks.

@@ -22,7 +22,7 @@ from rtkernels.torch import binding
 
 
 def _split(tensor: Tensor, *sizes: int) -> Tensor:
-    """The last axis. After `unflatten`, the `dynamo=False` exporter would fix the other sizes."""
+    """The last axis. `dynamo=False` lacks `unflatten` below opset 13, and fixes the other sizes after it."""
     return tensor.reshape(*tensor.shape[:-1], *sizes)
 
 
@@ -56,7 +56,9 @@ class _Window(NamedTuple):
             kernel, stride, pad, dilation = (int(size) for size in self[axis:8:2])
             centre = dilation * (kernel - 1) // 2
             within = (steps * dilation - centre).to(real) * self.offset_scale
-            places.append((count(offset.shape[1 + axis]) * stride + (centre - pad))[:, None] + within)
+            # Tensors, since `recordable` allows no `* 1` or `+ 0`.
+            strides, starts = torch.full_like(steps, stride), torch.full_like(steps, centre - pad)
+            places.append(count(offset.shape[1 + axis])[:, None] * strides + starts + within)
         y, x = places
         rows, columns = torch.stack([torch.zeros_like(y), y], -1), torch.stack([x, torch.zeros_like(x)], -1)
         return rows[:, None, None] + columns[:, None]
@@ -137,8 +139,8 @@ def _attention(
     """A head's fields are its locations, then its logits."""
     levels = int(shapes.shape[0])
     locations, logits = fields.split([2 * levels * points, levels * points], -1)
-    weights = widened(logits).softmax(-1).unflatten(3, (levels, points))
-    locations = locations.unflatten(3, (levels, points, 2))
+    weights = _split(widened(logits).softmax(-1), levels, points)
+    locations = _split(locations, levels, points, 2)
     return attention.PlainArgs(value, packed_levels(shapes, starts), (), locations, weights)
 
 

@@ -27,7 +27,7 @@ def _attention(shapes: Tensor, starts: Tensor, feat: Tensor, locations: Tensor, 
     locations = torch.where(seen, locations, _OUTSIDE).flatten(1, 2)
     locations = locations[:, :, None, :, None, None].expand(-1, -1, groups, -1, levels, -1, -1).flatten(3, 4)
     weights = weights.flatten(3, 4).flatten(1, 2).transpose(2, 3)[..., None]
-    value = feat.unflatten(2, (groups, -1))
+    value = feat.reshape(*feat.shape[:2], groups, feat.shape[2] // groups)
     return attention.PlainArgs(value, packed_levels(shapes, starts), (), locations, weights)
 
 
@@ -36,7 +36,7 @@ def deformable_aggregation_forward(
     feat: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
 ) -> Tensor:
     by_point = binding.call(attention.PLAIN, _attention(shapes, starts, feat, locations, weights))
-    return by_point.unflatten(1, locations.shape[1:3]).sum(2)
+    return by_point.reshape(*locations.shape[:3], by_point.shape[2]).sum(2)
 
 
 def deformable_aggregation_backward(

@@ -18,13 +18,19 @@ def _grid(columns: Tensor, rows: Tensor) -> Tensor:
     return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1).float()
 
 
+def _by_group(maps: Tensor, groups: int) -> Tensor:
+    """[B, H, W, groups, C / groups]. `dynamo=False` has no `unflatten` below opset 13."""
+    images, channels, height, width = maps.shape
+    return maps.permute(0, 2, 3, 1).reshape(images, height, width, groups, channels // groups)
+
+
 def _carafe(features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int) -> Tensor:
     images, _, height, width = masks.shape
     count = functools.partial(torch.arange, device=masks.device)
     steps = count(kernel_size) - kernel_size // 2
     window = _grid(steps, steps).view(-1, 2).expand(images, height, width, 1, -1, 2)
     source = _grid(count(width) // scale_factor, count(height) // scale_factor)[:, :, None, None]
-    value, weights = (x.permute(0, 2, 3, 1).unflatten(3, (group_size, -1)) for x in (features, masks))
+    value, weights = (_by_group(x, group_size) for x in (features, masks))
     return (
         rtkernels.sample(value, window, weights, origin=source, method="nearest")
         .flatten(3)
@@ -71,10 +77,15 @@ def carafe_backward(
     carafe_naive_backward(grad_output, rfeatures, masks, grad_input, grad_masks, **settings)
 
 
-def _lift_cuda_assertion(module: ModuleType) -> None:
-    """The naive form's backward pass asserts that it is on CUDA. The other form gives the same values."""
-    vars(module)["carafe_naive"] = module.CARAFEFunction.apply
+def _replace_entry_points(module: ModuleType) -> None:
+    def carafe(features: Tensor, masks: Tensor, *settings: int) -> Tensor:
+        if torch.jit.is_tracing():  # mmcv's Function crashes the `dynamo=False` exporter at a scale of 1
+            return _carafe(features, masks, *settings).contiguous()
+        return module.CARAFEFunction.apply(features, masks, *settings)
+
+    # The naive form's backward pass asserts that it is on CUDA. The other form gives the same values.
+    vars(module).update(carafe=carafe, carafe_naive=carafe)
 
 
 FUNCTIONS = (carafe_forward, carafe_backward, carafe_naive_forward, carafe_naive_backward)
-ADJUSTMENTS = {"mmcv.ops.carafe": _lift_cuda_assertion}
+ADJUSTMENTS = {"mmcv.ops.carafe": _replace_entry_points}

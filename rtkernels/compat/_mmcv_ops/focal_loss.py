@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rtkernels.arrays.recording import is_recording
 from rtkernels.compat._boundary import overwrite, recordable
 from rtkernels.compat._mmcv_ops._shared import widened
 
@@ -28,12 +29,19 @@ def _focal_terms(
     return input * sign, sign, scale
 
 
+def _log_sigmoid(logit: Tensor) -> Tensor:
+    if not is_recording():
+        return functional.logsigmoid(logit)
+    # Both ONNX exporters would write Log of Sigmoid, which is infinite where the sigmoid rounds to 0.
+    return torch.minimum(logit, torch.zeros_like(logit)) - torch.log1p(torch.exp(-logit.abs()))
+
+
 @recordable
 def sigmoid_focal_loss_forward(
     input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
     logit, _, scale = _focal_terms(input, target, weight, alpha)
-    overwrite(output, -scale * torch.sigmoid(-logit) ** gamma * functional.logsigmoid(logit))
+    overwrite(output, -scale * torch.sigmoid(-logit) ** gamma * _log_sigmoid(logit))
 
 
 def sigmoid_focal_loss_backward(
@@ -46,7 +54,7 @@ def sigmoid_focal_loss_backward(
 
 def _right_answers(softmax: Tensor, target: Tensor, weight: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
     """Each row's probability of its label, and its weight. A negative label marks a row to ignore."""
-    label = target.clamp(min=0)
+    label = target.masked_fill(target < 0, 0)  # ONNX clamps no integers at opset 11
     right = widened(softmax).gather(1, label[:, None])[:, 0].clamp(min=torch.finfo(torch.float32).tiny)
     scale = (target >= 0).to(right.dtype) * alpha
     return right, scale * weight[label] if weight.numel() else scale

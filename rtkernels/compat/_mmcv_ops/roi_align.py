@@ -12,8 +12,10 @@ import rtkernels
 from rtkernels.arrays.recording import cannot_record, is_recording
 from rtkernels.compat._boundary import overwrite, recordable
 from rtkernels.compat._mmcv_ops._shared import gradients, torchvision_ops, widened
+from rtkernels.torch import private
 
 _AVERAGE = 1
+_FIRST_ALIGNED_OPSET = 16
 _CHUNK = 1 << 20  # Values that are compared at a time, so that they stay in the cache.
 _BACKWARD_CHUNK = 1 << 25  # Larger, since each chunk makes a gradient of the whole map.
 # A winning sample's number is kept in the bits of mmcv's `argmax_y`, which has the features' dtype.
@@ -96,6 +98,22 @@ def _maximum_backward(grad_output: Tensor, lattices: _Lattices, argmax: Tensor, 
         grad_input += gradients(read, grad, features)[0]
 
 
+def _average(
+    input: Tensor,
+    rois: Tensor,
+    size: tuple[int, int],
+    spatial_scale: float,
+    sampling_ratio: int,
+    aligned: bool,
+) -> Tensor:
+    if aligned and torch.jit.is_tracing() and private.torchscript_export_opset() < _FIRST_ALIGNED_OPSET:
+        # There torchvision drops `aligned`. A shift would not do: the node also widens small boxes.
+        image, first, last = rois.split([1, 2, 2], dim=1)
+        unturned = torch.cat([image, (first + last) / 2, last - first, torch.zeros_like(image)], dim=1)
+        return rtkernels.roi_align_rotated(input, unturned, size, spatial_scale, max(sampling_ratio, 0))
+    return torchvision_ops().roi_align(input, rois, size, spatial_scale, sampling_ratio, aligned)
+
+
 @recordable
 def roi_align_forward(
     input: Tensor,
@@ -117,12 +135,7 @@ def roi_align_forward(
         _maximum(input, _Lattices(rois, size, spatial_scale, sampling_ratio, aligned), output, argmax_y)
         return
     input = widened(input)
-    overwrite(
-        output,
-        torchvision_ops().roi_align(
-            input, rois.to(input.dtype), size, spatial_scale, sampling_ratio, aligned
-        ),
-    )
+    overwrite(output, _average(input, rois.to(input.dtype), size, spatial_scale, sampling_ratio, aligned))
 
 
 def roi_align_backward(

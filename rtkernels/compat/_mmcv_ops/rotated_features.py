@@ -17,7 +17,7 @@ def _feature_align(features: Tensor, boxes: Tensor, spatial_scale: float, points
     images, _, height, width = features.shape
     boxes = widened(boxes.detach()).reshape(images, height, width, 1, 1, 5)
     # mmcv reads the first column as the row, although mmrotate passes x there. Trained weights depend on it.
-    y, x, w, h = (boxes[..., :4] * spatial_scale).unbind(-1)
+    y, x, w, h = (boxes[..., :4] * float(spatial_scale)).unbind(-1)
     if points > 1:
         u, v = (
             w * boxes.new_tensor([0, 0.5, -0.5, -0.5, 0.5]),
@@ -63,7 +63,7 @@ def _riroi_align(
     pooled = rtkernels.roi_align_rotated(
         features, rois, size, spatial_scale, max(num_samples, 0), False, clockwise
     )
-    pooled = pooled.unflatten(1, (-1, num_orientations))
+    pooled = pooled.reshape(rois.shape[0], features.shape[1] // num_orientations, num_orientations, *size)
     turn = rois[:, 5].view(-1, 1, 1, 1, 1) * (num_orientations / (2 * math.pi))
     source = torch.arange(num_orientations, device=rois.device).view(-1, 1, 1) - turn.floor().long()
     turned = pooled.gather(2, (source % num_orientations).expand_as(pooled))

@@ -8,7 +8,8 @@ import sys
 import onnxruntime
 import pytest
 import torch
-from recording_cases import CASES, UNPACKAGED, WITHOUT_ONNX, boxes, scored
+from mmcv import ops
+from recording_cases import CASES, UNPACKAGED, WITHOUT_ONNX, boxes, maps, pixels, scored, upright, with_image
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rtkernels
@@ -52,7 +53,7 @@ def exported(model, example, other, strict=False):
     return torch.export.export(model, example, dynamic_shapes=(shapes,), strict=strict)
 
 
-def in_onnxruntime(model, example, other, dynamo):
+def in_onnxruntime(model, example, other, dynamo, opset=None):
     names = [f"x{i}" for i in range(len(example))]
     if dynamo:
         program = torch.onnx.export(exported(model, example, other), input_names=names, verbose=False)
@@ -61,7 +62,13 @@ def in_onnxruntime(model, example, other, dynamo):
         varying = zip(names, varying_axes(example, other), strict=True)
         axes = {name: {i: f"{name}_{i}" for i in found} for name, found in varying}
         torch.onnx.export(
-            model, example, file := io.BytesIO(), input_names=names, dynamic_axes=axes, dynamo=False
+            model,
+            example,
+            file := io.BytesIO(),
+            input_names=names,
+            dynamic_axes=axes,
+            dynamo=False,
+            opset_version=opset,
         )
         content = file.getvalue()
     session = onnxruntime.InferenceSession(content)
@@ -114,11 +121,109 @@ def test_a_recording_is_right_on_other_inputs(recorder):
     assert_same(RECORDERS[recorder](model, example, other)(*other), model(*other))
 
 
+@pytest.mark.parametrize("opset", [11, None])
 @pytest.mark.parametrize("name", [name for name in CASES if name not in WITHOUT_ONNX])
-def test_onnx_by_tracing_is_right_on_other_inputs(name):
+def test_onnx_by_tracing_is_right_on_other_inputs(name, opset):
     """One at a time, since how this exporter rewrites a write in place depends on the rest of the graph."""
     model, example, other = all_cases([name])
-    assert_same(in_onnxruntime(model, example, other, dynamo=False)(*other), model(*other))
+    assert_same(in_onnxruntime(model, example, other, dynamo=False, opset=opset)(*other), model(*other))
+
+
+def inside_a_function(call):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *tensors):
+            return call(*tensors)
+
+    return lambda *tensors: Function.apply(*tensors)
+
+
+def assert_exports(function, make_inputs, opset=None):
+    model, example, other = Model(function), make_inputs(5), make_inputs(9)
+    assert_same(in_onnxruntime(model, example, other, dynamo=False, opset=opset)(*other), model(*other))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if re.search("dcn|deform_conv_for|flash|aggregation", name)]
+)
+def test_onnx_by_tracing_inside_the_projects_autograd_function(name):
+    """The other extension functions are inside one in their cases."""
+    assert_exports(inside_a_function(CASES[name][0]), CASES[name][1])
+
+
+def inputs_of(name):
+    return CASES[f"mmcv._ext.{name}_forward"][1]
+
+
+def dcnv3(*settings):
+    return inside_a_function(lambda *x: STAND_INS["DCNv3.dcnv3_forward"](*x, *settings, 256))
+
+
+NEUTRAL = {
+    "DCNv3": (dcnv3(1, 1, 1, 1, 0, 0, 1, 1, 1, 4, 1), pixels(4, 2, 1)),
+    "RoIAlign": (ops.RoIAlign(1), inputs_of("roi_align")),
+    "RiRoIAlign": (lambda *x: ops.riroi_align_rotated(*x, 1, 1, 1, 1), inputs_of("riroi_align_rotated")),
+    "DeformRoIPool": (lambda *x: ops.deform_roi_pool(*x, (2, 3), 1, 1, 1), inputs_of("deform_roi_pool")),
+    "feature alignment": (
+        lambda *x: ops.rotated_feature_align(*x, 1, 1),
+        inputs_of("rotated_feature_align"),
+    ),
+    "CARAFE": (ops.CARAFE(1, 1, 1), lambda n: (maps(n), maps(n)[:, :1])),
+    "CARAFE's Function": (
+        lambda *x: sys.modules["mmcv.ops.carafe"].CARAFEFunction.apply(*x, 3, 1, 2),
+        inputs_of("carafe"),
+    ),
+    "sigmoid": (
+        lambda *x: ops.sigmoid_focal_loss(*x, 1.0, 1.0, None, "none"),
+        inputs_of("sigmoid_focal_loss"),
+    ),
+    "softmax": (
+        lambda *x: ops.softmax_focal_loss(*x, 1.0, 1.0, None, "none"),
+        inputs_of("softmax_focal_loss"),
+    ),
+    "NMS": (lambda *x: ops.nms(*x, 0.3, offset=1), scored(upright)),
+}
+
+
+@pytest.mark.parametrize("name", NEUTRAL)
+def test_onnx_by_tracing_with_settings_of_one_and_zero(name):
+    """Inside an autograd Function, `* 1` or `+ 0` can crash this exporter."""
+    assert_exports(*NEUTRAL[name])
+
+
+@pytest.mark.parametrize("opset", [11, 15, 16])
+@pytest.mark.parametrize(("aligned", "ratio"), [(True, 0), (True, 2), (False, 0)])
+def test_upright_roi_align_in_onnx_down_to_empty_boxes(opset, aligned, ratio):
+    def make_inputs(n):
+        corners, sides = torch.rand(4 * n, 2) * 40 - 4, torch.rand(4 * n, 2) ** 3 * 30
+        sides[0] = 0
+        return maps(n), with_image(torch.cat([corners, corners + sides], 1))
+
+    torch.manual_seed(0)
+    assert_exports(ops.RoIAlign((2, 3), 0.25, ratio, aligned=aligned), make_inputs, opset)
+
+
+@pytest.mark.parametrize("loss", [ops.sigmoid_focal_loss, ops.softmax_focal_loss])
+def test_weighted_focal_loss_at_the_oldest_opset(loss):
+    def make_inputs(n):
+        return *inputs_of("softmax_focal_loss")(n), torch.rand(3)
+
+    assert_exports(lambda logits, target, weight: loss(logits, target, 2.0, 0.25, weight), make_inputs, 11)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_focal_loss_in_onnx_at_large_logits(dynamo):
+    def losses(*given):
+        return [
+            loss(*given, 1.5, 0.25, None, "none") for loss in (ops.sigmoid_focal_loss, ops.softmax_focal_loss)
+        ]
+
+    logits = torch.tensor([0, 12, 17, 30, 90, 200, 1e4])[:, None] * torch.tensor([1, -1, 1])
+    inputs = logits, torch.ones(7, dtype=torch.long)
+    found = in_onnxruntime(Model(losses).eval(), inputs, inputs, dynamo)(*inputs)
+    assert_same(found, losses(*inputs))
+    # Every answer is wrong and certain, so the loss is the logit's size times its class's weight.
+    assert_same(found[0][3:], logits[3:].abs() * torch.tensor([0.75, 0.25, 0.75]))
 
 
 @pytest.mark.parametrize("name", sorted(set(STAND_INS) - set(CASES)))
