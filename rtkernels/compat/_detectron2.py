@@ -7,8 +7,12 @@ from __future__ import annotations
 
 import functools
 import math
+import mmap
 import warnings
+from contextlib import suppress
 from inspect import signature
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,8 +104,29 @@ def _library() -> torch.library.Library:
 def register(*, force: bool) -> None:
     if force or not hasattr(torch.ops.detectron2, "nms_rotated"):
         _library()
+        vars(torch.ops)["load_library"] = _load_library
 
 
 def withdraw() -> None:
     """Make way for the real extension: it would abort the process on finding its operators defined."""
     _library.cache_clear()  # a library unregisters its operators when it is freed
+
+
+def _defines_them(library: Path) -> bool:
+    with (
+        suppress(OSError, ValueError),  # torch reports a file that will not open
+        library.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        return content.find(b"detectron2") >= 0 and content.find(b"nms_rotated") >= 0
+    return False
+
+
+def _load_library(path: Any) -> None:
+    """`torch.ops.load_library`, which is the other way for the real operators to arrive."""
+    if _defines_them(Path(path)):
+        withdraw()
+    try:
+        type(torch.ops).load_library(torch.ops, path)
+    finally:
+        register(force=False)

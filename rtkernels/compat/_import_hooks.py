@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +13,24 @@ from types import ModuleType
 from typing import Any
 
 Step = Callable[[ModuleType], None]
+
+
+def lazy(file: str, function: str) -> Step:
+    """A step from a file of this package, which is imported only when the step runs."""
+    return lambda module: getattr(importlib.import_module(f"rtkernels.compat.{file}"), function)(module)
+
+
+def loaded(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None
+
+
+def source_of(spec: ModuleSpec | None) -> str:
+    """Empty for a module that has none."""
+    get_source = getattr(spec and spec.loader, "get_source", None)
+    return (spec and get_source and get_source(spec.name)) or ""
 
 
 class StandInLoader(Loader):
@@ -25,6 +45,13 @@ class StandInLoader(Loader):
 
 def stand_in_spec(name: str, fill: Step) -> ModuleSpec:
     return ModuleSpec(name, StandInLoader(fill), origin="rtkernels.compat")
+
+
+def made(name: str, fill: Step) -> ModuleType:
+    """A stand-in that no import has asked for."""
+    module = importlib.util.module_from_spec(stand_in_spec(name, fill))
+    fill(module)
+    return module
 
 
 def is_stand_in(module: object) -> bool:

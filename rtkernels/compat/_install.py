@@ -6,10 +6,7 @@ the modules named here is.
 
 from __future__ import annotations
 
-import collections
-import collections.abc
 import importlib
-import importlib.util
 import multiprocessing
 import re
 import sys
@@ -21,47 +18,47 @@ from typing import Any
 
 from rtkernels.compat import _deformable
 from rtkernels.compat._dota import find_polyiou
-from rtkernels.compat._import_hooks import HookedLoader, Step, find_elsewhere, is_stand_in, stand_in_spec
-
-
-def _lazy(file: str, function: str) -> Step:
-    return lambda module: getattr(importlib.import_module(f"rtkernels.compat.{file}"), function)(module)
-
+from rtkernels.compat._import_hooks import (
+    HookedLoader,
+    Step,
+    find_elsewhere,
+    is_stand_in,
+    lazy,
+    loaded,
+    made,
+    stand_in_spec,
+)
+from rtkernels.compat._loans import loan_for, with_loan
 
 _EXTENSIONS = {
     **_deformable.EXTENSIONS,
-    "mmcv._ext": _lazy("_mmcv", "fill_extension"),
-    "MultiScaleDeformableAttention": _lazy("_research", "fill_extension"),
-    "groundingdino._C": _lazy("_research", "fill_extension"),
+    "mmcv._ext": lazy("_mmcv", "fill_extension"),
+    "MultiScaleDeformableAttention": lazy("_research", "fill_extension"),
+    "groundingdino._C": lazy("_research", "fill_extension"),
 }
 _MENDED = {
-    "mmengine.runner.checkpoint": _lazy("_openmmlab", "allow_checkpoint_data"),
-    "mmcv.runner.checkpoint": _lazy("_openmmlab", "allow_checkpoint_data"),
-    "mmcv.parallel._functions": _lazy("_openmmlab", "mend_scatter"),
-    "mmcv.parallel.distributed": _lazy("_openmmlab", "mend_distributed"),
+    "mmengine.runner.checkpoint": lazy("_openmmlab", "allow_checkpoint_data"),
+    "mmcv.runner.checkpoint": lazy("_openmmlab", "allow_checkpoint_data"),
+    "mmcv.parallel._functions": lazy("_openmmlab", "mend_scatter"),
+    "mmcv.parallel.distributed": lazy("_openmmlab", "mend_distributed"),
 }
 # Grounded-SAM and others import their checkout of it under a longer name.
-_GROUNDINGDINO_CALLER = "groundingdino.models.GroundingDINO.ms_deform_attn"
+_GROUNDINGDINO = "groundingdino.models.GroundingDINO"
 _MODELING_FILES = re.compile(
     r"transformers\.models\.\w+\.modeling_\w+"
     r"|ultralytics\.nn\.modules\.transformer"
     r"|rfdetr\.(detr|models\.ops\.modules\.ms_deform_attn)"
 )
-# mmrotate 1.0.0rc1 imports `collections.Sequence` here, which Python 3.10 removed.
-_NEEDS_COLLECTIONS_SEQUENCE = "mmrotate.models.detectors.refine_single_stage"
 
 
 def _adjust_mmcv(module: ModuleType) -> None:
     if is_stand_in(sys.modules.get("mmcv._ext")):
-        _lazy("_mmcv", "adjust")(module)
+        lazy("_mmcv", "adjust")(module)
 
 
-def _lend_sequence() -> None:
-    vars(collections)["Sequence"] = collections.abc.Sequence
-
-
-def _take_back_sequence(module: ModuleType) -> None:
-    vars(collections).pop("Sequence", None)
+def _evaluate_with_pycocotools(module: ModuleType) -> None:
+    """detectron2's fast evaluator is pycocotools' with compiled loops. Mask2Former imports it by name."""
+    vars(module)["COCOeval_opt"] = importlib.import_module("pycocotools.cocoeval").COCOeval
 
 
 def _withdraw_detectron2() -> None:
@@ -96,8 +93,10 @@ class _Finder:
                     f"{name} is hidden by rtkernels.compat.install(force=True)", name=name
                 )
             return self._hooked(name, path, before=_withdraw_detectron2)
-        if name == _NEEDS_COLLECTIONS_SEQUENCE and not hasattr(collections, "Sequence"):
-            return self._hooked(name, path, before=_lend_sequence, after=_take_back_sequence)
+        if name == "detectron2.evaluation.fast_eval_api" and not loaded("detectron2._C"):
+            return stand_in_spec(name, _evaluate_with_pycocotools)
+        if loan := loan_for(name):
+            return with_loan(self._find_real(name, path), loan, self.force)
         if step := self.step_after(name):
             return self._hooked(name, path, after=step)
         return _deformable.find_spec(name, lambda: self._find_real(name, path), self.force)
@@ -106,10 +105,12 @@ class _Finder:
         """What to do to this module once it has loaded. Every step can be repeated."""
         if name == "torch":
             return self._register_detectron2
-        if name.endswith(_GROUNDINGDINO_CALLER):
-            return _lazy("_research", "adjust_groundingdino")
+        if name.endswith(f"{_GROUNDINGDINO}.bertwarper"):
+            return lazy("_research", "mend_text_encoder")
+        if name.endswith(f"{_GROUNDINGDINO}.ms_deform_attn"):
+            return lazy("_research", "adjust_groundingdino")
         if self.transformers and _MODELING_FILES.fullmatch(name):
-            return _lazy("_patching.files", "patch_file")
+            return lazy("_patching.files", "patch_file")
         if name.startswith(("mmcv.ops.", "mmrotate.models.losses.")):
             return _adjust_mmcv
         return _MENDED.get(name)
@@ -146,9 +147,7 @@ def _displace(name: str) -> None:
     real = sys.modules.get(name)
     if real is None or is_stand_in(real):
         return
-    ours = importlib.util.module_from_spec(stand_in_spec(name, _EXTENSIONS[name]))
-    _EXTENSIONS[name](ours)
-    sys.modules[name] = ours
+    sys.modules[name] = ours = made(name, _EXTENSIONS[name])
     for module in list(sys.modules.values()):
         # Not vars(): that would wake the modules that load on first touch.
         if issubclass(type(module), ModuleType):

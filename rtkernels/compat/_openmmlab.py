@@ -5,6 +5,9 @@ from __future__ import annotations
 import functools
 import pickle
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +16,7 @@ import torch
 
 _STATISTICS = ("min", "max", "mean", "current")
 _DTYPE_CODES = "?U" + np.typecodes["AllInteger"] + np.typecodes["Float"]
+_loading = threading.RLock()  # One load must not take from torch's list what another still needs.
 
 
 def _history_buffer() -> type | None:
@@ -28,17 +32,32 @@ def _statistic(owner: object, name: str) -> Any:
     return getattr(owner, name)
 
 
-def allow_checkpoint_data(module: ModuleType) -> None:
-    """Let torch's safe loader read the logs and best scores that are saved beside the weights."""
-    if torch.__version__ < "2.6":  # Until then it was not the default.
-        return
+def _name(entry: Any) -> str:
+    """What a pickle calls one of torch's safe globals."""
+    return entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
+
+
+@contextmanager
+def _checkpoint_data_allowed() -> Iterator[None]:
+    """A name that the program has allowed keeps the program's meaning, during the block and after it."""
     allowed: list[Any] = [np.ndarray, np.dtype, bytes, *{type(np.dtype(code)) for code in _DTYPE_CODES}]
     for rebuild in (np.zeros(0).__reduce__()[0], np.float64().__reduce__()[0]):
         # NumPy 1 and 2 write different names.
         allowed += [(rebuild, f"numpy.{core}.multiarray.{rebuild.__name__}") for core in ("core", "_core")]  # type: ignore[union-attr]
     if history_buffer := _history_buffer():
         allowed += [history_buffer, (_statistic, "builtins.getattr")]
-    torch.serialization.add_safe_globals(allowed)
+    with _loading:
+        taken = set(map(_name, torch.serialization.get_safe_globals()))
+        with torch.serialization.safe_globals([entry for entry in allowed if _name(entry) not in taken]):
+            yield
+
+
+def allow_checkpoint_data(module: ModuleType) -> None:
+    """While this loader runs, torch's safe one reads the logs and best scores saved beside the weights."""
+    load = module.CheckpointLoader.load_checkpoint.__func__
+    # Until 2.6 the safe loader was not the default.
+    if torch.__version__ >= "2.6" and not hasattr(load, "__wrapped__"):
+        module.CheckpointLoader.load_checkpoint = classmethod(_checkpoint_data_allowed()(load))
 
 
 @functools.cache

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 from types import ModuleType
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from rtkernels import ext
 from rtkernels.compat._boundary import extension_function, logged, recordable
@@ -44,3 +46,23 @@ def adjust_groundingdino(module: ModuleType) -> None:
     if is_stand_in(extension):
         name = "multi_scale_deformable_attn_pytorch"
         vars(module).update({"_C": extension, name: logged(name, attend)})
+
+
+def _hold_bert(self: nn.Module, bert_model: Any) -> None:
+    nn.Module.__init__(self)
+    for part in ("config", "embeddings", "encoder", "pooler"):
+        setattr(self, part, getattr(bert_model, part))
+
+
+def _encode_text(self: Any, input_ids: Tensor, attention_mask: Tensor | None = None, **ids: Tensor) -> Any:
+    """The mask is [B, tokens], or [B, tokens, tokens] to keep phrases apart."""
+    hidden = self.embeddings(input_ids=input_ids, **ids)
+    seen = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+    seen = seen.reshape(len(seen), 1, -1, seen.shape[-1]).to(hidden.dtype)
+    return self.encoder(hidden, attention_mask=(1 - seen) * torch.finfo(hidden.dtype).min)
+
+
+def mend_text_encoder(module: ModuleType) -> None:
+    """GroundingDINO copied BERT's `forward`, which calls methods that transformers 5 has removed."""
+    if not hasattr(module.BertModel, "get_head_mask"):
+        module.BertModelWarper.__init__, module.BertModelWarper.forward = _hold_bert, _encode_text

@@ -26,5 +26,6 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def register_if_in_ipython() -> None:
-    if (shell := ipython()) is not None:
+    """Another package's `%%cuda` stays, until `%load_ext rtkernels.lab` asks for ours."""
+    if (shell := ipython()) is not None and shell.find_cell_magic("cuda") is None:
         load_ipython_extension(shell)

@@ -71,3 +71,17 @@ def test_anything_else_is_still_refused(other, tmp_path):
     torch.save({"state_dict": {}, "meta": other}, tmp_path / "other.pth")
     with pytest.raises(pickle.UnpicklingError):
         load_checkpoint(Line(), str(tmp_path / "other.pth"))
+
+
+def test_the_programs_own_safe_globals_are_left_alone(tmp_path):
+    path, before = tmp_path / "own.pth", set(torch.serialization.get_safe_globals())
+    torch.save({"state_dict": {}, "meta": np.zeros(2)}, path)
+    load_checkpoint(Line(), str(path))
+    with pytest.raises(pickle.UnpicklingError):
+        torch.load(path)
+
+    torch.save({"state_dict": {}, "meta": Rebuilt(getattr, (np.ndarray, "min"))}, path)
+    with torch.serialization.safe_globals([getattr, np.ndarray]):
+        assert load_checkpoint(Line(), str(path))["meta"] is np.ndarray.min
+        assert torch.load(path)["meta"] is np.ndarray.min
+    assert set(torch.serialization.get_safe_globals()) == before

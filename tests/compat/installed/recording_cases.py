@@ -10,7 +10,7 @@ import DCNv3
 import torch
 from mmcv import _ext, ops
 
-from rtkernels.compat import _deformable
+from rtkernels.compat._import_hooks import lazy, made
 
 NaiveCarafe = sys.modules["mmcv.ops.carafe"].CARAFENaiveFunction
 
@@ -117,8 +117,8 @@ def aggregation_inputs(n):
 
 # Their projects are not installed, so they cannot be imported.
 UNPACKAGED = {
-    name: _deformable._made(name, _deformable._step(*source))
-    for name, source in {
+    name: made(name, lazy(f"_deformable.{file}", fill))
+    for name, (file, fill) in {
         "DCNv4.ext": ("internimage", "fill_v4"),
         "detectron2._C": ("detectron2", "fill_extension"),
         "_ext": ("dcnv2", "fill_extension"),
