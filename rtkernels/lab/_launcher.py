@@ -88,9 +88,9 @@ class Arguments:
         device = next(iter(devices.values()), CPU)
         self.host: Host
         if self.library == "torch":
-            self.host = TorchHost(device, "emulator" if device == CPU else "auto")
+            self.host = TorchHost(device, route.for_cuda_on_the_cpu() if device == CPU else "auto")
         else:
-            self.host = NumpyHost("emulator") if device == CPU else CupyHost(device)
+            self.host = NumpyHost(route.for_cuda_on_the_cpu()) if device == CPU else CupyHost(device)
         self.kernel = kernel._specialised_for(self.values)
 
     def native(self, name: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shutil
 from collections.abc import Iterable, Mapping
 from functools import cache
 from weakref import WeakKeyDictionary
@@ -14,7 +13,6 @@ from rtkernels.lab._counts import HEADINGS, Counted
 from rtkernels.lab._display import Table, Tabular
 from rtkernels.lab._sources import MISSING_CRT, explained
 from rtkernels.runtime import cuda, emulator, nvrtc
-from rtkernels.runtime.emulator.lacks import NotEmulated
 from rtkernels.runtime.launch import CompileError, CudaKernel
 
 _reports: WeakKeyDictionary[CudaKernel, dict[int, nvrtc.Report]] = WeakKeyDictionary()
@@ -89,11 +87,3 @@ def compile_now(kernels: Iterable[CudaKernel], edited: Mapping[str, str]) -> Non
         except CompileError as error:
             if MISSING_CRT not in str(error):
                 raise
-    elif shutil.which("g++"):
-        try:
-            for kernel in kernels:
-                emulator.build.kernel_library(kernel, emulator.Settings.architecture)
-        except NotEmulated:
-            pass
-        except CompileError as error:
-            raise explained(error, edited) from None

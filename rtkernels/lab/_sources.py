@@ -8,7 +8,7 @@ from functools import partial
 
 from rtkernels.lab._display import preformatted
 from rtkernels.runtime import source as files
-from rtkernels.runtime.emulator.lacks import NotEmulated
+from rtkernels.runtime.errors import Unsupported
 from rtkernels.runtime.launch import CompileError
 
 MISSING_CRT = 'cannot open source file "crt/'  # <mma.h> needs them, and they are a package of their own
@@ -74,8 +74,8 @@ def _compile_message(log: str, edited: Mapping[str, str]) -> str:
 def explained(error: RuntimeError, edited: Mapping[str, str]) -> RuntimeError:
     """A `CompileError` or `KernelFault` again, quoting the user's line. `edited` are the user's files."""
     message = str(error)
-    if isinstance(error, NotEmulated):
-        message = f"{error.reason}\n{_compile_message(error.log, edited)}".rstrip()
+    if isinstance(error, Unsupported):
+        message += "".join(_quoted(*place, edited) for place in _places(message)[:1])
     elif isinstance(error, CompileError) and MISSING_CRT in message:
         message = f"NVRTC lacks CUDA's crt headers; `pip install nvidia-cuda-crt` brings them\n{message}"
     elif isinstance(error, CompileError):

@@ -176,7 +176,7 @@ class Variant(Scope):
     def _run_pass(self, package: str, name: str, host: Host, inputs: Any, *arrays: Any) -> Any:
         backend = host.backend
         if backend == "cpu" and self._changes_cuda and not self._cpu_passes:
-            backend = "emulator"
+            backend = route.TRANSLATOR
         # Only this operator's passes see the changes, so another's kernels never get its macros.
         host = _with(host, backend, self._changes)
         form, function = self._cpu_passes.get(name, (None, None))

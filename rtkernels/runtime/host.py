@@ -34,7 +34,7 @@ def prefer_huge_pages(address: int, count: int) -> None:
 
 
 class Host:
-    """`backend` is "cpu", "cuda" or "emulator". Subclasses allocate."""
+    """`backend` is "cpu", "cuda", "emulator" or "translator". Subclasses allocate."""
 
     __slots__ = ("backend", "deterministic", "device", "stream", "threads", "variant")
 
@@ -44,10 +44,10 @@ class Host:
         backend, self.variant = resolve(route)
         if backend == "auto":
             backend = "cpu" if device == CPU else "cuda"
-        elif backend != "emulator":
+        elif backend not in ("emulator", "translator"):
             raise TypeError(f'backend("{backend}") takes torch tensors only')
         elif device != CPU:
-            raise ValueError(f'backend("emulator") got an array on {device}; expected one on the CPU')
+            raise ValueError(f'backend("{backend}") got an array on {device}; expected one on the CPU')
         self.backend = backend
         self.device = device
         self.threads = threads
@@ -101,11 +101,12 @@ class Host:
     def start_kernel(
         self, kernel: CudaKernel, grid: Shape, block: Shape, shared_bytes: int, elements: list[Any]
     ) -> None:
-        """The last step of `CudaKernel.launch`, and the only one in which GPU and emulator differ."""
+        """The last step of `CudaKernel.launch`, and the only one in which GPU and CPU differ."""
         if self.backend == "cuda":
             start = cuda.launcher(kernel, self.device, grid, block, shared_bytes)
         else:
-            start = emulator.launcher(kernel, elements, grid, block, shared_bytes)
+            checked = self.backend == "emulator"
+            start = emulator.launcher(kernel, elements, grid, block, shared_bytes, self.threads, checked)
         self.perform(start, Stream(self.stream), *elements)
 
     def dense(self, array: Array, dtype: str | None = None) -> Array:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from rtkernels.runtime import nvrtc, source
 from rtkernels.runtime.arrays import Shape
-from rtkernels.runtime.nvrtc import CompileError as CompileError
+from rtkernels.runtime.errors import CompileError as CompileError
 from rtkernels.runtime.parameters import Staging, checker
 from rtkernels.runtime.route import BUILT_IN, Overrides
 
@@ -67,9 +67,10 @@ class CudaKernel:
         """For each element that `staging.pack_into` takes, the parameter whose pointer it is, if any."""
         return [p if p.pointer else None for p in self.parameters for _ in range(p.length or 1)]
 
-    def ptx(self, architecture: int) -> nvrtc.Compiled:
-        """With the source's line numbers, by way of the disk."""
-        options = [*nvrtc.KERNEL_OPTIONS, f"-arch=compute_{architecture}", "-lineinfo"]
+    def ptx(self, architecture: int, flush: bool = False) -> nvrtc.Compiled:
+        """With the source's line numbers, by way of the disk. `flush` makes subnormal floats zero."""
+        options = [option for option in nvrtc.KERNEL_OPTIONS if flush or option != "-ftz=true"]
+        options += [f"-arch=compute_{architecture}", "-lineinfo"]
         return nvrtc.cached_ptx(self.text, "main.cu", options, self.names)
 
     @_lazy

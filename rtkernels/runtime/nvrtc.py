@@ -15,14 +15,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from rtkernels.runtime import caches, forks, toolkit
+from rtkernels.runtime.errors import CompileError
 
 ARCHITECTURES = (75, 80, 90, 120)
 # What a kernel gets on a GPU, where CuPy adds the last two.
 KERNEL_OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space")
-
-
-class CompileError(RuntimeError):
-    """The compiler's log is the message."""
 
 
 class _Kernel(Protocol):

@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 
 DEFAULT = "auto"
 BACKENDS = ("auto", "emulator", "reference")
+TRANSLATOR = "translator"  # CUDA source on the CPU, at speed. The lab and the benchmark choose it.
 PORTABLE = "lab1:"  # starts a key that holds its content
 
 
@@ -137,7 +138,7 @@ class choose:
     """Within the block, this thread's calls use the given backend, variant key, or both."""
 
     def __init__(self, backend: str | None = None, variant: str | None = None) -> None:
-        if backend is not None and backend not in BACKENDS:
+        if backend is not None and backend not in (*BACKENDS, TRANSLATOR):
             raise ValueError(f"backend is {backend!r}; expected one of {', '.join(map(repr, BACKENDS))}")
         self._backend, self._variant = backend, variant
 
@@ -150,6 +151,11 @@ class choose:
 
     def __exit__(self, *exception: object) -> None:
         leave()
+
+
+def for_cuda_on_the_cpu() -> str:
+    """The backend for a user's CUDA source that is given CPU arrays."""
+    return "emulator" if current.route.startswith("emulator") else TRANSLATOR
 
 
 def leave() -> None:

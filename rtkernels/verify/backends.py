@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import importlib.metadata
-import shutil
 from typing import NamedTuple
 
 import torch
 
-from rtkernels.runtime import cuda
+from rtkernels.runtime import cuda, nvrtc, toolkit
 from rtkernels.runtime.copying import copy_kernel
 
 BACKENDS = ("cpu", "emulator", "cuda")
@@ -28,15 +27,11 @@ def _cpu() -> Status:
 
 
 def _emulator() -> Status:
-    from rtkernels.runtime.emulator import build
-
     try:
-        build.scheduler()
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        advice = "; the emulator needs Linux and GCC's own g++" if shutil.which("g++") else ""
-        return Status(False, f'{cause}{advice}. Only the lab and backend("emulator") use it.')
-    return Status(True, "runs the CUDA source on the CPU")
+        major, minor = nvrtc.version()
+    except toolkit.NoCompiler as error:
+        return Status(False, str(error))
+    return Status(True, f"runs the CUDA source on the CPU, compiled by NVRTC {major}.{minor}")
 
 
 def has_gpu() -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import rtkernels
 from rtkernels.runtime import emulator
-from rtkernels.runtime.emulator.lacks import NotEmulated
+from rtkernels.runtime.errors import Unsupported
 from rtkernels.torch import memory, replay
 from rtkernels.verify.calls import Call, listed
 from rtkernels.verify.cases import Case
@@ -171,7 +171,7 @@ class Verifier:
             except emulator.KernelFault as fault:
                 kind = next((kind for words, kind in _FAULTS.items() if words in str(fault)), "crash")
                 return Failure(kind, f"{fault}{remark}", self.backend, case)
-            except NotEmulated as error:
+            except Unsupported as error:
                 return Failure(NOT_EMULATED, str(error), self.backend, case)
             except Exception as error:
                 kind = "overrun" if isinstance(error, IndexError) else "error"

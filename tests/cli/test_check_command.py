@@ -11,7 +11,7 @@ import torch
 import rtkernels
 from rtkernels.cli import main
 from rtkernels.ops.attention.record import RECORD, Attention
-from rtkernels.runtime import cuda, emulator
+from rtkernels.runtime import cuda, nvrtc, toolkit
 from rtkernels.verify.verifier import Verifier
 
 
@@ -24,9 +24,9 @@ def one_case(monkeypatch):
 @pytest.fixture
 def no_compiler(monkeypatch):
     def missing():
-        raise RuntimeError("install g++")
+        raise toolkit.NoCompiler("install NVRTC")
 
-    monkeypatch.setattr(emulator.build, "scheduler", missing)
+    monkeypatch.setattr(nvrtc, "version", missing)
 
 
 def test_it_verifies_every_operator_on_each_backend(capsys):
@@ -40,7 +40,7 @@ def test_it_verifies_every_operator_on_each_backend(capsys):
 def test_a_missing_backend_is_a_failure_only_if_it_is_named(monkeypatch, capsys, one_case, no_compiler):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert [main(["check", *named]) for named in ([], ["emulator"], ["cuda"], ["gpu"])] == [0, 1, 1, 1]
-    assert "install g++" in capsys.readouterr().out
+    assert "install NVRTC" in capsys.readouterr().out
 
 
 def test_a_gpu_without_cupy_is_a_failure_with_its_remedy(monkeypatch, capsys, one_case, no_compiler):

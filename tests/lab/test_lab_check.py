@@ -38,7 +38,7 @@ def broken(source=None, **changes):
 )
 def test_a_planted_fault_is_named_on_the_smallest_case(statement, kind, words):
     source = before_the_store(statement)
-    with emulator.settings(patience_milliseconds=300):
+    with emulator.settings(patience=10**5):
         failure = broken(source)
     assert (failure.kind, failure.backend) == (kind, "emulator")
     assert words in failure.message

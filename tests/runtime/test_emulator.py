@@ -121,5 +121,5 @@ def test_arguments_are_checked(position, wrong, error, message):
 
 
 def test_a_compile_error_names_the_line_after_an_include():
-    with pytest.raises(CompileError, match=r"own\.cu:3"):
+    with pytest.raises(CompileError, match=r"own\.cu\(3\)"):
         kernel(SCALE.replace("* factor", "* typo")).launch(NumpyHost("emulator"), 1, 4, None, None, (0, 0), 1)

@@ -1,1 +1,0 @@
-// What a kernel needs of this header is in device.h.
