@@ -50,6 +50,12 @@ def extension_function(name: str, function: Callable[..., Any]) -> Callable[...,
     return call
 
 
+def offer(module: ModuleType, *functions: Callable[..., Any], **renamed: Callable[..., Any]) -> None:
+    """Makes these the functions of an extension."""
+    for name, function in ({function.__name__: function for function in functions} | renamed).items():
+        setattr(module, name, extension_function(f"{module.__name__}.{name}", function))
+
+
 def replacing(**functions: Callable[..., Any]) -> Callable[[ModuleType], None]:
     """A step that puts these functions, `logged`, in place of a module's own."""
     return lambda module: vars(module).update({name: logged(name, ours) for name, ours in functions.items()})

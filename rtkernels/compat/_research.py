@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from types import ModuleType
 from typing import Any
 
@@ -10,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from rtkernels import ext
-from rtkernels.compat._boundary import extension_function, logged, recordable
-from rtkernels.compat._import_hooks import is_stand_in
+from rtkernels.compat._boundary import logged, offer, recordable
+from rtkernels.compat._import_hooks import is_stand_in, loaded
 from rtkernels.compat._patching.sampling import attend
 
 
@@ -32,18 +31,12 @@ def ms_deform_attn_backward(
 
 
 def fill_extension(module: ModuleType) -> None:
-    for function in (ext.ms_deform_attn_forward, ms_deform_attn_backward):
-        name = function.__name__
-        setattr(module, name, extension_function(f"{module.__name__}.{name}", function))
+    offer(module, ext.ms_deform_attn_forward, ms_deform_attn_backward)
 
 
 def adjust_groundingdino(module: ModuleType) -> None:
     """Send its CPU branch to our kernel, and mend a module that was imported before `install`."""
-    try:
-        extension = importlib.import_module("groundingdino._C")
-    except ImportError:
-        return  # A real extension that does not load; the module has already warned of it.
-    if is_stand_in(extension):
+    if is_stand_in(extension := loaded("groundingdino._C")):
         name = "multi_scale_deformable_attn_pytorch"
         vars(module).update({"_C": extension, name: logged(name, attend)})
 

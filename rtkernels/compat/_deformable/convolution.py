@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rtkernels.arrays.recording import is_recording
 from rtkernels.compat._boundary import overwrite, recordable
-from rtkernels.compat._deformable.composing import gradients
+from rtkernels.compat._composing import operator_gradients
 from rtkernels.ops.deform_conv import CONVOLVE, ConvolveArgs
 from rtkernels.ops.deform_conv.rules import make_steps, output_sides
 from rtkernels.torch import binding
@@ -136,7 +136,7 @@ def deform_conv_backward_input(
     **kwargs: Any,
 ) -> None:
     layer, weight = _v1_layer(*args, **kwargs), weight.detach()
-    found = gradients(
+    found = operator_gradients(
         CONVOLVE, lambda x, shifts: layer.arguments(x, shifts, weight, None, None), grad_output, input, offset
     )
     grad_input += found[0]
@@ -157,7 +157,9 @@ def deform_conv_backward_parameters(
     scale = kwargs.pop("scale") if "scale" in kwargs else settings.pop(10)
     layer, held = _v1_layer(*settings, **kwargs), (input.detach(), offset.detach())
     # The weights' gradient does not depend on the weights, which are not given.
-    (found,) = gradients(CONVOLVE, lambda x: layer.arguments(*held, x, None, None), grad_output, grad_weight)
+    (found,) = operator_gradients(
+        CONVOLVE, lambda x: layer.arguments(*held, x, None, None), grad_output, grad_weight
+    )
     grad_weight.add_(found, alpha=scale)
 
 
@@ -208,7 +210,9 @@ def modulated_deform_conv_backward(
     def prepare(offset: Tensor, mask: Tensor, input: Tensor, weight: Tensor, bias: Any = None) -> Any:
         return layer.arguments(input, _leading(offset, sides), weight, bias, _leading(mask, sides))
 
-    found = gradients(CONVOLVE, prepare, grad_output, offset, mask, input, weight, *[bias] * with_bias)
+    found = operator_gradients(
+        CONVOLVE, prepare, grad_output, offset, mask, input, weight, *[bias] * with_bias
+    )
     _write(grad_offset, found[0])
     _write(grad_mask, found[1])
     for total, term in zip((grad_input, grad_weight, grad_bias), found[2:], strict=False):

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rtkernels.compat._boundary import recordable
-from rtkernels.compat._deformable.composing import gradients, offer
+from rtkernels.compat._boundary import offer, recordable
+from rtkernels.compat._composing import operator_gradients
 from rtkernels.compat._deformable.convolution import Layer, modulated_deform_conv
 from rtkernels.ext._missing import stand_in
 from rtkernels.ops.deform_conv import CONVOLVE
@@ -37,7 +37,9 @@ def dcn_v2_backward(
     grad_output: Tensor,
     *settings: int,
 ) -> list[Tensor]:
-    found = gradients(CONVOLVE, _layer(settings).arguments, grad_output, input, offset, weight, bias, mask)
+    found = operator_gradients(
+        CONVOLVE, _layer(settings).arguments, grad_output, input, offset, weight, bias, mask
+    )
     return [found[i] for i in (0, 1, 4, 2, 3)]
 
 

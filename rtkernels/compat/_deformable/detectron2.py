@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from rtkernels.compat._boundary import replacing
+from rtkernels.compat._boundary import offer, replacing
 from rtkernels.compat._deformable import convolution
-from rtkernels.compat._deformable.composing import offer
 
 
 def fill_extension(module: ModuleType) -> None:

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from rtkernels.arrays.recording import is_recording
-from rtkernels.compat._boundary import recordable
-from rtkernels.compat._deformable.composing import gradients, offer, packed_levels, widened
+from rtkernels.compat._boundary import offer, recordable
+from rtkernels.compat._composing import operator_gradients, widened
+from rtkernels.ext._tensors import packed_levels
 from rtkernels.ops import attention, sample
 from rtkernels.ops.deform_conv.rules import output_sides
 from rtkernels.torch import binding
@@ -115,7 +116,7 @@ def dcnv3_forward(input: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> Te
 def dcnv3_backward(input: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> Sequence[Tensor]:
     grad_output, _im2col_step, *remove_center = rest[_SETTINGS:]
     window = _Window(*rest[:_SETTINGS], *remove_center)
-    return gradients(sample.GATHER, window.v3, window.by_group(grad_output), input, offset, mask)
+    return operator_gradients(sample.GATHER, window.v3, window.by_group(grad_output), input, offset, mask)
 
 
 @recordable
@@ -128,7 +129,7 @@ def dcnv4_forward(input: Tensor, offset_mask: Tensor, *rest: Any) -> Tensor:
 def dcnv4_backward(input: Tensor, offset_mask: Tensor, *rest: Any) -> Sequence[Tensor]:
     _im2col_step, grad_output, remove_center, _d_stride, _block_thread, softmax = rest[_SETTINGS:]
     window = _Window._make((*rest[:_SETTINGS], remove_center))
-    return gradients(
+    return operator_gradients(
         sample.GATHER, partial(window.v4, softmax), window.by_group(grad_output), input, offset_mask
     )
 
@@ -161,7 +162,9 @@ def flash_deform_attn_backward(
     points: int,
     *_: int,
 ) -> Sequence[Tensor]:
-    return gradients(attention.PLAIN, partial(_attention, shapes, starts, points), grad_output, value, fields)
+    return operator_gradients(
+        attention.PLAIN, partial(_attention, shapes, starts, points), grad_output, value, fields
+    )
 
 
 def fill_v3(module: ModuleType) -> None:

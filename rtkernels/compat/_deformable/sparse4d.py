@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rtkernels.compat._boundary import recordable
-from rtkernels.compat._deformable.composing import gradients, offer, packed_levels
+from rtkernels.compat._boundary import offer, recordable
+from rtkernels.compat._composing import operator_gradients
+from rtkernels.ext._tensors import packed_levels
 from rtkernels.ops import attention
 from rtkernels.torch import binding
 
@@ -49,7 +50,7 @@ def deformable_aggregation_backward(
     *totals: Tensor,
 ) -> None:
     by_point = grad_output[:, :, None].expand(-1, -1, locations.shape[2], -1).flatten(1, 2)
-    found = gradients(
+    found = operator_gradients(
         attention.PLAIN, partial(_attention, shapes, starts), by_point, feat, locations, weights
     )
     for total, term in zip(totals, found, strict=True):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import rtkernels
 from rtkernels.compat._boundary import recordable
-from rtkernels.compat._mmcv_ops._shared import widened, write_by_rows
+from rtkernels.compat._composing import widened, write_by_rows
 
 
 def _footprints(boxes: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import rtkernels
 from rtkernels.compat._boundary import overwrite, recordable
-from rtkernels.compat._mmcv_ops._shared import gradients
+from rtkernels.compat._composing import gradients
 
 
 def _grid(columns: Tensor, rows: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rtkernels.compat._mmcv_ops._shared import rows_at_once, widened
+from rtkernels.compat._composing import rows_at_once, widened
 
 
 def _nearest(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

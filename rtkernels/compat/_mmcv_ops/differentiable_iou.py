@@ -10,7 +10,7 @@ from torch import Tensor
 import rtkernels
 from rtkernels.arrays.recording import cannot_record, is_recording
 from rtkernels.compat._boundary import replacing
-from rtkernels.compat._mmcv_ops._shared import widened
+from rtkernels.compat._composing import widened
 
 _CORNERS = 8  # Of both boxes. The crossings of their edges follow them among a polygon's candidate vertices.
 _MOST_VERTICES = 8

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from rtkernels.arrays.recording import is_recording
 from rtkernels.compat._boundary import overwrite, recordable
-from rtkernels.compat._mmcv_ops._shared import widened
+from rtkernels.compat._composing import widened, write_by_rows
 
 
 def _focal_terms(
@@ -40,16 +40,22 @@ def _log_sigmoid(logit: Tensor) -> Tensor:
 def sigmoid_focal_loss_forward(
     input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
-    logit, _, scale = _focal_terms(input, target, weight, alpha)
-    overwrite(output, -scale * torch.sigmoid(-logit) ** gamma * _log_sigmoid(logit))
+    def losses(input: Tensor, target: Tensor) -> Tensor:
+        logit, _, scale = _focal_terms(input, target, weight, alpha)
+        return -scale * torch.sigmoid(-logit) ** gamma * _log_sigmoid(logit)
+
+    write_by_rows(output, losses, input, target)
 
 
 def sigmoid_focal_loss_backward(
     input: Tensor, target: Tensor, weight: Tensor, grad_input: Tensor, gamma: float, alpha: float
 ) -> None:
-    logit, sign, scale = _focal_terms(input, target, weight, alpha)
-    right, wrong = torch.sigmoid(logit), torch.sigmoid(-logit)
-    grad_input.copy_(sign * scale * wrong**gamma * (gamma * right * functional.logsigmoid(logit) - wrong))
+    def slopes(input: Tensor, target: Tensor) -> Tensor:
+        logit, sign, scale = _focal_terms(input, target, weight, alpha)
+        right, wrong = torch.sigmoid(logit), torch.sigmoid(-logit)
+        return sign * scale * wrong**gamma * (gamma * right * functional.logsigmoid(logit) - wrong)
+
+    write_by_rows(grad_input, slopes, input, target)
 
 
 def _right_answers(softmax: Tensor, target: Tensor, weight: Tensor, alpha: float) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ from torch import Tensor
 import rtkernels
 from rtkernels.arrays.recording import cannot_record, is_recording
 from rtkernels.compat._boundary import recordable, replacing
-from rtkernels.compat._mmcv_ops._shared import torchvision_ops, widened
+from rtkernels.compat._composing import torchvision_ops, widened
 from rtkernels.compat._mmcv_ops.overlaps import corners, rotated_boxes
 
 Kept = tuple[Tensor, Tensor]  # The rows that stay, with their scores as a last column, and their indices.

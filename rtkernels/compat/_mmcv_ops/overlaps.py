@@ -10,7 +10,7 @@ from torch import Tensor
 import rtkernels
 from rtkernels import ext
 from rtkernels.compat._boundary import overwrite, recordable
-from rtkernels.compat._mmcv_ops._shared import widened, write_by_rows
+from rtkernels.compat._composing import widened, write_by_rows
 
 _IOF = 1
 

@@ -11,7 +11,7 @@ from torch import Tensor
 import rtkernels
 from rtkernels.arrays.recording import cannot_record, is_recording
 from rtkernels.compat._boundary import overwrite, recordable
-from rtkernels.compat._mmcv_ops._shared import gradients, torchvision_ops, widened
+from rtkernels.compat._composing import gradients, torchvision_ops, widened
 from rtkernels.torch import private
 
 _AVERAGE = 1
@@ -54,13 +54,12 @@ class _Lattices:
     def read(self, input: Tensor, shifted: Tensor) -> Tensor:
         return rtkernels.roi_align_rotated(input, shifted, self.size, sampling_ratio=1)
 
-    def alike(self, values_per_roi: int) -> Iterator[tuple[Tensor, int]]:
-        """Chunks of RoIs that have the same number of samples, with that number."""
-        for count in self.samples.unique().tolist():
-            if count:
-                rows = (self.samples == count).nonzero()[:, 0]
-                for chunk in rows.split(max(1, _CHUNK // (count * values_per_roi))):
-                    yield chunk, count
+    def alike(self, values_per_sample: int) -> Iterator[tuple[Tensor, int, int]]:
+        """Chunks of RoIs with equally many samples, each with the first sample to read and how many."""
+        most = max(1, _CHUNK // values_per_sample)
+        for total in self.samples.unique().tolist():
+            for rows in (self.samples == total).nonzero()[:, 0].split(max(1, most // max(total, 1))):
+                yield from ((rows, first, min(most, total - first)) for first in range(0, total, most))
 
 
 def _maximum(input: Tensor, lattices: _Lattices, output: Tensor, argmax: Tensor) -> None:
@@ -69,32 +68,38 @@ def _maximum(input: Tensor, lattices: _Lattices, output: Tensor, argmax: Tensor)
         return
     input = input.detach().contiguous(memory_format=torch.channels_last)
     winners = argmax.detach().view(_INTEGERS[argmax.element_size()])
-    for rows, count in lattices.alike(output[0].numel()):
-        numbers = torch.arange(count, device=rows.device)
+    for rows, first, count in lattices.alike(output[0].numel()):
+        numbers = torch.arange(first, first + count, device=rows.device)
         values = lattices.read(
             input, lattices.shifted(rows.repeat_interleave(count), numbers.repeat(len(rows)))
         )
         # As an image of `count` pixels, because channels-last pooling is torch's one vectorised argmax.
         stack = values.permute(0, 2, 3, 1).reshape(len(rows), count, 1, -1).permute(0, 3, 1, 2)
-        best, number = torch.nn.functional.max_pool2d(stack, (count, 1), return_indices=True)
-        output[rows] = best.view(len(rows), *lattices.size, -1).permute(0, 3, 1, 2)
-        winners[rows] = number.view(len(rows), *lattices.size, -1).permute(0, 3, 1, 2).to(winners.dtype)
+        pooled = torch.nn.functional.max_pool2d(stack, (count, 1), return_indices=True)
+        best, number = (x.view(len(rows), *lattices.size, -1).permute(0, 3, 1, 2) for x in pooled)
+        if first:
+            wins = (best > output[rows]) | best.isnan()
+            best, number = best.where(wins, output[rows]), (number + first).where(wins, winners[rows])
+        output[rows], winners[rows] = best, number.to(winners.dtype)
 
 
 def _maximum_backward(grad_output: Tensor, lattices: _Lattices, argmax: Tensor, grad_input: Tensor) -> None:
     if not grad_output.numel():
         return
     winners = argmax.view(_INTEGERS[argmax.element_size()])
-    sampled = lattices.samples.nonzero()[:, 0]
-    chunks = lattices.samples[sampled].cumsum(0) * grad_output[0].numel() // _BACKWARD_CHUNK
+    # The samples of all RoIs in one list, of which each chunk takes the gradients that it won.
+    ends, most = lattices.samples.cumsum(0), max(1, _BACKWARD_CHUNK // grad_output[0].numel())
+    starts, total = ends - lattices.samples, int(ends[-1])
     features = torch.zeros_like(grad_input, memory_format=torch.channels_last)
-    for rows in sampled.split(chunks.unique(return_counts=True)[1].tolist()) if len(sampled) else ():
-        counts = lattices.samples[rows]
-        starts, owners = counts.cumsum(0) - counts, torch.repeat_interleave(counts)
-        numbers = torch.arange(len(owners), device=owners.device) - starts[owners]
-        grad = grad_output.new_zeros(len(owners), *grad_output.shape[1:])
-        grad.scatter_(0, starts.view(-1, 1, 1, 1) + winners[rows], grad_output[rows])
-        read = functools.partial(lattices.read, shifted=lattices.shifted(rows[owners], numbers))
+    for first in range(0, total, most):
+        listed = torch.arange(first, min(first + most, total), device=ends.device)
+        owners = torch.searchsorted(ends, listed, right=True)
+        rows = owners.unique_consecutive()
+        places = (starts[rows] - first).view(-1, 1, 1, 1) + winners[rows]
+        inside = places.clamp(0, len(listed) - 1)
+        grad = grad_output.new_zeros(len(listed), *grad_output.shape[1:])
+        grad.scatter_add_(0, inside, grad_output[rows].where(places == inside, 0))
+        read = functools.partial(lattices.read, shifted=lattices.shifted(owners, listed - starts[owners]))
         grad_input += gradients(read, grad, features)[0]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import rtkernels
 from rtkernels.compat._boundary import overwrite, recordable
-from rtkernels.compat._mmcv_ops._shared import gradients, torchvision_ops, widened
+from rtkernels.compat._composing import gradients, torchvision_ops, widened
 
 
 def _bin_places(rois: Tensor, height: int, width: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import rtkernels
 from rtkernels.compat._boundary import overwrite, recordable
-from rtkernels.compat._mmcv_ops._shared import gradients, widened
+from rtkernels.compat._composing import gradients, widened
 
 
 def _feature_align(features: Tensor, boxes: Tensor, spatial_scale: float, points: int) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rtkernels.compat._mmcv_ops._shared import widened
+from rtkernels.compat._composing import widened
 
 _NAIVE, _LINEAR = 0, 1
 _SCORE = 4  # The column after left, top, right and bottom.

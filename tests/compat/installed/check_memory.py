@@ -57,3 +57,20 @@ def test_overlaps_hold_only_their_result():
     assert len(storages.over(4)) == 2
     torch.testing.assert_close(ious, torchvision.ops.box_iou(boxes, boxes))
     torch.testing.assert_close(areas / (sizes.prod(1)[:, None] + sizes.prod(1) - areas), ious)
+
+
+def test_focal_loss_holds_only_its_result():
+    logits, labels = torch.randn(20000, 80), torch.randint(81, (20000,))
+    with Storages() as storages:
+        losses = ops.sigmoid_focal_loss(logits, labels, 2.0, 0.25, None, "none")
+    assert len(storages.over(4)) <= 2  # the logits, through their views, and the losses
+    expected = torchvision.ops.sigmoid_focal_loss(logits, torch.eye(81)[labels, :80])
+    torch.testing.assert_close(losses, expected)
+
+
+def test_roi_aligns_maximum_never_holds_all_of_a_boxs_samples():
+    features, layer = torch.rand(1, 16, 4, 4), ops.RoIAlign(7, 1.0, 64, "max")
+    with Storages() as storages:
+        pooled = layer(features, torch.tensor([[0.0, 0, 0, 4, 4]]))
+    assert not storages.over(4)
+    torch.testing.assert_close(pooled.amax((2, 3)), features.amax((2, 3)), atol=0.01, rtol=0)

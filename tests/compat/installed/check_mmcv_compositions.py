@@ -64,7 +64,10 @@ def bin_samples(features, k, row, column, ratio, aligned=True, shift=(0, 0)):
 
 
 @pytest.mark.parametrize(("ratio", "aligned"), [(0, True), (2, False)])
-def test_roi_aligns_maximum(ratio, aligned):
+@pytest.mark.parametrize("chunk", [1 << 20, 60])  # The smaller holds three samples, so it splits RoIs.
+def test_roi_aligns_maximum(ratio, aligned, chunk, monkeypatch):
+    for name in ("_CHUNK", "_BACKWARD_CHUNK"):
+        monkeypatch.setattr(f"rtkernels.compat._mmcv_ops.roi_align.{name}", chunk)
     features = leaf(2, 3, 9, 11)
     expected = per_bin(lambda *place: bin_samples(features, *place, ratio, aligned).max(0).values)
     layer = mmcv.ops.RoIAlign((2, 3), 0.5, ratio, "max", aligned)
