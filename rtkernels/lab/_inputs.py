@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import rtkernels
-from rtkernels.ops.declaration import declared_operators
+from rtkernels.ops.declaration import operator_named
 from rtkernels.runtime import emulator, route
 from rtkernels.runtime.launch import CudaKernel
 from rtkernels.verify.calls import Call, listed
@@ -107,7 +107,7 @@ class _Recorder(TorchFunctionMode):
         if getattr(function, "namespace", None) == "rtkernels":
             name = function.name().removeprefix("rtkernels::")
             if record := functions().get(name):
-                operator = next(x for x in declared_operators() if x.name == name)
+                operator = operator_named(name)
                 settings, tensors = operator.split([*args[:-1]])  # the last is the route
                 arguments = operator.join(settings, as_tensor(tensors))
                 call = record.captured(arguments) if record.captured else record.call(name, *arguments)

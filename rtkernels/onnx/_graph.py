@@ -66,6 +66,9 @@ class Value:
     __and__, __or__ = _binary("And"), _binary("Or")
     equals = _binary("Equal", dtype="bool")
 
+    def __ge__(self, other: Any) -> Value:
+        return (self > other) | self.equals(other)
+
     def __invert__(self) -> Value:
         return self.apply("Not")
 

@@ -222,6 +222,10 @@ def implementations(part: str) -> dict[str, Callable[..., Any]]:
     }
 
 
+def operator_named(name: str) -> Operator[Any]:
+    return next(operator for operator in declared_operators() if operator.name == name)
+
+
 @cache
 def operator_names() -> frozenset[str]:
     return frozenset(operator.name for operator in declared_operators())

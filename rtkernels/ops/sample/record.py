@@ -130,7 +130,7 @@ def _like(call: Call) -> list[Sample]:
 
 def _captured(args: GatherArgs[Tensor]) -> Call:
     where = args.where
-    border = where.borders if "," in where.border else where.border
+    border = where.borders_of(where.axes) if "," in where.border else where.border
     keywords = {"origin": where.origin, "batch": where.batch, "method": where.method, "border": border}
     return RECORD.call("sample", args.value, where.points, where.weights, **keywords)
 

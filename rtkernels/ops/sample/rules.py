@@ -36,10 +36,9 @@ class Where(NamedTuple, Generic[T]):
     def axes(self) -> int:
         return int(self.points.shape[-1])
 
-    @property
-    def borders(self) -> tuple[str, ...]:
+    def borders_of(self, axes: int) -> tuple[str, ...]:
         named = tuple(self.border.split(","))
-        return named * self.axes if len(named) == 1 else named
+        return named * axes if len(named) == 1 else named
 
     @property
     def orders(self) -> tuple[int, ...]:
@@ -140,10 +139,9 @@ def check(value: Described, where: Where[Described]) -> Description:
     if (table := where.parameters) is not None:
         _expect_broadcast("parameters", table, "[G, their number]", (groups, *table.shape[-1:]), device)
     checks.expect_choice("method", where.method, METHODS)
-    if len(where.borders) != where.axes or not all(side in (*BORDERS, "skirt") for side in where.borders):
-        raise ValueError(
-            f"border is {where.borders}; expected one border, or one for each of {where.axes} axes"
-        )
+    borders = where.borders_of(where.axes)
+    if len(borders) != where.axes or not all(side in (*BORDERS, "skirt") for side in borders):
+        raise ValueError(f"border is {borders}; expected one border, or one for each of {where.axes} axes")
     if len(where.orders) != where.axes or min(where.orders) < 0:
         raise ValueError(f"order is {list(where.order)}; expected {where.axes} counts, none negative")
     return Description((*rows, *value.shape[-2:]), value.dtype, device)
@@ -164,7 +162,7 @@ def projections(value: Described, where: Where[Described]) -> list[Description]:
 def filter_for(where: Where[Any], custom: Filter | None) -> tuple[Filter, tuple[str, ...]]:
     """And the borders. A `lab.Sampler`'s filter, `custom`, takes the place of "linear" and of its border."""
     if custom is None or where.method != "linear":
-        filter, borders = METHODS[where.method], where.borders
+        filter, borders = METHODS[where.method], where.borders_of(where.axes)
     else:
         filter, borders = custom, (custom.border_x, custom.border_y, custom.border_z)[: where.axes]
         if not all(borders):

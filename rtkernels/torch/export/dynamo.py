@@ -8,8 +8,8 @@ from onnxscript import evaluator, ir
 
 from rtkernels.onnx._form import current_form
 from rtkernels.onnx._graph import Graph, dtype_name
+from rtkernels.onnx._translation import translation_of
 from rtkernels.runtime.route import expect_built_in
-from rtkernels.torch.export.translations import translation_of
 
 
 def translation_for(name: str) -> Callable[..., ir.Value] | None:
@@ -22,7 +22,7 @@ def translation_for(name: str) -> Callable[..., ir.Value] | None:
 
 
 def _translate(name: str, arguments: tuple[Any, ...], calls: Iterator[int]) -> ir.Value:
-    expect_built_in(arguments[-1], name.removeprefix("rtkernels::"))
+    expect_built_in(arguments[-1], operator := name.removeprefix("rtkernels::"))
     recorder: Any = evaluator.default()
     opset = recorder.opset.version
     graph = Graph(opset, f"{name.replace('::', '_')}_{next(calls)}", current_form.get())
@@ -38,7 +38,7 @@ def _translate(name: str, arguments: tuple[Any, ...], calls: Iterator[int]) -> i
         shape = [size if isinstance(size, int) else None for size in argument.shape or ()]
         return graph.input(key, dtype_name(int(argument.dtype or ir.DataType.INT64)), shape)
 
-    written = ir.serde.deserialize_graph(graph.finish(translation_of(name)(*enter(arguments))))
+    written = ir.serde.deserialize_graph(graph.finish(translation_of(operator)(enter(arguments[:-1]))))
     for placeholder in written.inputs:
         for node, index in tuple(placeholder.uses()):
             node.replace_input_with(index, outside[str(placeholder.name)])

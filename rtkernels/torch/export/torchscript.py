@@ -9,9 +9,9 @@ import torch
 
 from rtkernels.onnx._form import current_form
 from rtkernels.onnx._graph import Graph, dtype_name
+from rtkernels.onnx._translation import translation_of
 from rtkernels.ops.declaration import Operator
 from rtkernels.runtime.route import expect_built_in
-from rtkernels.torch.export.translations import translation_of
 
 _ATTRIBUTE_SUFFIXES = {
     onnx.AttributeProto.INT: "i",
@@ -24,7 +24,7 @@ _ATTRIBUTE_SUFFIXES = {
 
 def translate(operator: Operator, context: Any, arguments: Sequence[Any]) -> Any:
     expect_built_in(arguments[-1].node().s("value"), operator.name)
-    write = translation_of(f"rtkernels::{operator.name}")
+    write = translation_of(operator.name)
     graph = Graph(context.opset, "rtkernels", current_form.get())
     values: dict[str, Any] = {}
 
@@ -46,9 +46,9 @@ def translate(operator: Operator, context: Any, arguments: Sequence[Any]) -> Any
         shape = kind.varyingSizes() if isinstance(kind, torch.TensorType) else None
         return graph.input(key, usual if dtype is None else str(dtype).removeprefix("torch."), shape or ())
 
-    are_tensors = [kind.startswith("Tensor") for kind in (*operator.kinds, "str")]
+    are_tensors = [kind.startswith("Tensor") for kind in operator.kinds]
     entered = map(enter, arguments, are_tensors, context.original_node.inputs())
-    (output,) = _replay(context, graph.finish(write(*entered)), values)
+    (output,) = _replay(context, graph.finish(write([*entered])), values)
     return output
 
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rtkernels.onnx._form import CUSTOM_FORMS
-from rtkernels.onnx._sampling import corner_grid, in_pieces, pixel_table, weighted_rows, working_dtype
+from rtkernels.ops.attention.rules import FusedArgs, PlainArgs
+from rtkernels.ops.sampling.onnx_form import corner_grid, in_pieces, pixel_table, weighted_rows, working_dtype
 
 if TYPE_CHECKING:
     from rtkernels.onnx._graph import Value
@@ -17,18 +18,27 @@ TENSORRT_DOMAIN, TENSORRT_OP_TYPE = "trt.plugins", "MultiscaleDeformableAttnPlug
 _OUTSIDE = -2  # as a pixel coordinate or as a location, neither neighbour is on the level
 
 
-def attention(
-    value: Value,
-    shapes: Value,
-    locations: Value,
-    weights: Value,
-    points_per_level: Sequence[int] = (),
-    method: str = "bilinear",
-    starts: Value | None = None,
-) -> Value:
-    """`ms_deform_attn`. Levels follow one another unless `starts` says where each begins."""
-    graph, dtype = value.graph, working_dtype(value, locations, weights)
-    shapes = shapes.cast("int64")
+def _level_shapes(args: PlainArgs[Value] | FusedArgs[Value]) -> Value:
+    if args.spatial_shapes is not None:
+        return args.spatial_shapes
+    graph = args.value.graph
+    flat = graph.concat([graph.value(size).cast("int64").ravel() for size in args.level_sizes])
+    return graph.op("Reshape", flat, graph.value([-1, 2]))
+
+
+def ms_deform_attn(args: PlainArgs[Value], starts: Value | None = None) -> Value:
+    """Levels follow one another unless `starts` says where each begins."""
+    value, locations, weights, method = (
+        args.value,
+        args.sampling_locations,
+        args.attention_weights,
+        args.method,
+    )
+    graph, dtype, shapes = (
+        value.graph,
+        working_dtype(value, locations, weights),
+        _level_shapes(args).cast("int64"),
+    )
     areas = shapes.take(0, axis=1) * shapes.take(1, axis=1)
     if starts is None:
         starts = areas.sums_before()
@@ -40,16 +50,16 @@ def attention(
 
     operands = value.cast(dtype), shapes, starts, locations.cast(dtype), weights.cast(dtype)
     if graph.form in (*CUSTOM_FORMS, "tensorrt") and method == "bilinear":
-        return _custom_node(*operands, points_per_level).cast(value.dtype)
+        return _custom_node(*operands, args.points_per_level).cast(value.dtype)
     if _suits_grid_sample(locations, method) and dtype == "float32":
         return _grid_sample(*operands).cast(value.dtype)
-    return _standard_nodes(*operands, points_per_level, method).cast(value.dtype)
+    return _standard_nodes(*operands, args.points_per_level, method).cast(value.dtype)
 
 
-def fused_attention(value: Value, shapes: Value, reference: Value, offsets: Value, logits: Value) -> Value:
-    """`ms_deform_attn_fused`."""
-    graph, dtype = value.graph, working_dtype(value, reference, offsets, logits)
-    layout = offsets.example_shape
+def ms_deform_attn_fused(args: FusedArgs[Value]) -> Value:
+    reference, offsets, logits = args.reference_points, args.sampling_offsets, args.attention_logits
+    graph, dtype = offsets.graph, working_dtype(args.value, reference, offsets, logits)
+    shapes, layout = _level_shapes(args), offsets.example_shape
     reference, offsets = reference.cast(dtype).unsqueeze(2, 4), offsets.cast(dtype)
     # Points or boxes is settled in the graph, because a traced model doesn't always know its last size.
     per_box = (
@@ -58,7 +68,9 @@ def fused_attention(value: Value, shapes: Value, reference: Value, offsets: Valu
     per_pixel = 1 / shapes.cast(dtype).take([1, 0], axis=1).unsqueeze(1)
     locations = reference.take([0, 1], axis=5) + offsets * per_box.where(reference.size(5) > 2, per_pixel)
     weights = logits.cast(dtype).apply("Softmax", axis=3).reshape(*(offsets.size(i) for i in range(5)))
-    return attention(value, shapes, replace(locations, example_shape=layout), weights)
+    return ms_deform_attn(
+        PlainArgs(args.value, shapes, (), replace(locations, example_shape=layout), weights)
+    )
 
 
 def _custom_node(

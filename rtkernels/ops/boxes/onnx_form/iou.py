@@ -10,8 +10,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from rtkernels.onnx._sampling import in_pieces, working_dtype
-from rtkernels.ops.boxes.rules import BOUNDS_SLACK
+from rtkernels.ops.boxes.rules import BOUNDS_SLACK, IouArgs
+from rtkernels.ops.sampling.onnx_form import in_pieces, working_dtype
 
 if TYPE_CHECKING:
     from rtkernels.onnx._graph import Value
@@ -136,9 +136,10 @@ def near_overlaps(first: Boxes, second: Boxes, near: Value, mode: str = "iou") -
     return places, overlap(first.take(rows), second.take(places - rows * width), mode)
 
 
-def box_iou(bboxes1: Value, bboxes2: Value, mode: str, aligned: bool, clockwise: bool) -> Value:
+def box_iou_rotated(args: IouArgs[Value]) -> Value:
+    bboxes1, bboxes2, mode, clockwise = args.bboxes1, args.bboxes2, args.mode, args.clockwise
     graph, first, second = bboxes1.graph, read_boxes(bboxes1, clockwise), read_boxes(bboxes2, clockwise)
-    if aligned:
+    if args.aligned:
         return overlap(first, second, mode).cast(bboxes1.dtype)
     if graph.form == "tensorrt":
         return overlap(first.unsqueeze(1), second.unsqueeze(0), mode).cast(bboxes1.dtype)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rtkernels.onnx import _attention
-from rtkernels.onnx._nodes._spec import FLOAT_PAIRS, Allocate, CustomNode
+from rtkernels.onnx._node import FLOAT_PAIRS, Allocate, CustomNode
 from rtkernels.ops import attention
+from rtkernels.ops.attention import onnx_form
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.host import NumpyHost
 
@@ -23,11 +23,11 @@ def _run(
 
 
 def _lower(value: Value, shapes: Value, starts: Value, locations: Value, weights: Value) -> Value:
-    return _attention.attention(value, shapes, locations, weights, starts=starts)
+    return onnx_form.ms_deform_attn(attention.PlainArgs(value, shapes, (), locations, weights), starts)
 
 
 NODE = CustomNode(
-    op_type=_attention.OP_TYPE,
+    op_type=onnx_form.OP_TYPE,
     domains=("mmdeploy",),
     signatures=tuple(
         (values, sizes, sizes, coordinates, coordinates, values)
@@ -50,8 +50,8 @@ def _lower_by_head(value: Value, *others: Value) -> Value:
 
 
 TENSORRT_NODE = CustomNode(
-    op_type=_attention.TENSORRT_OP_TYPE,
-    domains=(_attention.TENSORRT_DOMAIN,),
+    op_type=onnx_form.TENSORRT_OP_TYPE,
+    domains=(onnx_form.TENSORRT_DOMAIN,),
     signatures=tuple((real, "int32", "int32", real, real, real) for real in ("float32", "float16")),
     attributes={},
     run=_run_by_head,

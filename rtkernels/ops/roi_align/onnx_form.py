@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from rtkernels.onnx._form import CUSTOM_FORMS
-from rtkernels.onnx._sampling import (
+from rtkernels.ops.roi_align.rules import PoolArgs, Pooling, level_of
+from rtkernels.ops.sampling.onnx_form import (
     GATHER_BUDGET,
     ceil_div,
     corner_grid,
@@ -17,7 +17,6 @@ from rtkernels.onnx._sampling import (
     weighted_rows,
     working_dtype,
 )
-from rtkernels.ops.roi_align.rules import Pooling
 
 if TYPE_CHECKING:
     from rtkernels.onnx._graph import Value
@@ -57,21 +56,17 @@ class _Bins(NamedTuple):
     weight: Value
 
 
-def roi_align(features: Sequence[Value], rois: Value, pooling: Pooling) -> Value:
-    """`roi_align_rotated` for one map, `multi_level_roi_align_rotated` for several."""
+def roi_align_rotated(args: PoolArgs[Value]) -> Value:
+    features, rois, pooling = args.features, args.rois, args.pooling
     dtype = working_dtype(*features, rois)
     write = _custom_nodes if rois.graph.form in CUSTOM_FORMS else _standard_nodes
     return write([level.cast(dtype) for level in features], rois.cast(dtype), pooling).cast(features[0].dtype)
 
 
 def _level_of(rois: Value, pooling: Pooling) -> Value:
-    # Thresholds stand in for floor(log2(...)), which a quotient of logarithms gets wrong at powers of two.
     width, height = (rois.take(column, axis=1) / 64 for column in (3, 4))  # exact, and the area fits float16
-    size = (width * height).apply("Sqrt") / (pooling.finest_scale / 64) + 1e-6
-    level = rois.graph.zeros("int64", rois.size(0))
-    for coarser in range(1, len(pooling.spatial_scales)):
-        level = level + ((size > 2**coarser) | size.equals(2**coarser)).cast("int64")
-    return level
+    scaled = pooling._replace(finest_scale=pooling.finest_scale / 64)
+    return level_of((width * height).apply("Sqrt"), scaled, lambda holds: holds.cast("int64"))
 
 
 def _custom_nodes(features: list[Value], rois: Value, pooling: Pooling) -> Value:

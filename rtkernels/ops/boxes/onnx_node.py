@@ -6,9 +6,9 @@ import itertools
 
 import numpy as np
 
-from rtkernels.onnx import _nms
-from rtkernels.onnx._nodes._spec import FLOAT_PAIRS, Allocate, CustomNode
+from rtkernels.onnx._node import FLOAT_PAIRS, Allocate, CustomNode
 from rtkernels.ops import boxes as box_ops
+from rtkernels.ops.boxes.onnx_form import nms
 from rtkernels.ops.checks import wrong_shape
 from rtkernels.runtime.arrays import Array, from_numpy
 from rtkernels.runtime.host import NumpyHost
@@ -36,11 +36,11 @@ def _run(
 _DTYPE_PAIRS = (*FLOAT_PAIRS, ("float32", "float64"), ("float64", "float32"))
 
 NODE = CustomNode(
-    op_type=_nms.OP_TYPE,
-    domains=(_nms.DOMAIN,),
+    op_type=nms.OP_TYPE,
+    domains=(nms.DOMAIN,),
     signatures=tuple((boxes, scores, "int64") for scores, boxes in _DTYPE_PAIRS),
     attributes={"iou_threshold": float, "score_threshold": float},
     run=_run,
-    lower=_nms.nms_by_class,
+    lower=nms.nms_by_class,
     needs_loop=True,
 )

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from rtkernels.onnx import _roi_align
-from rtkernels.onnx._nodes._spec import FLOAT_PAIRS, Allocate, CustomNode
+from rtkernels.onnx._node import FLOAT_PAIRS, Allocate, CustomNode
 from rtkernels.ops import roi_align
 from rtkernels.ops.checks import Description
-from rtkernels.ops.roi_align import rules
+from rtkernels.ops.roi_align import onnx_form, rules
 from rtkernels.runtime.arrays import CPU, Array
 from rtkernels.runtime.host import NumpyHost
 
@@ -31,11 +30,11 @@ def _lower(features: Value, rois: Value, **attributes: Any) -> Value:
     rules.check(
         [Description((1, 1, 1, 1), features.dtype, CPU)], Description((1, 6), rois.dtype, CPU), pooling
     )
-    return _roi_align.roi_align([features], rois, pooling)
+    return onnx_form.roi_align_rotated(rules.PoolArgs([features], rois, pooling))
 
 
 NODE = CustomNode(
-    op_type=_roi_align.OP_TYPE,
+    op_type=onnx_form.OP_TYPE,
     domains=("mmcv", "mmdeploy"),
     signatures=tuple((values, coordinates, values) for values, coordinates in FLOAT_PAIRS),
     attributes={

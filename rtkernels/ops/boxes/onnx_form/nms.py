@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rtkernels.onnx._boxes import bounds_meet, near_overlaps, overlap, read_boxes
-from rtkernels.onnx._sampling import unpermute
+from rtkernels.ops.boxes.onnx_form.iou import bounds_meet, near_overlaps, overlap, read_boxes
+from rtkernels.ops.boxes.rules import NmsArgs
+from rtkernels.ops.sampling.onnx_form import unpermute
 from rtkernels.runtime.arrays import compute_dtype
 
 if TYPE_CHECKING:
@@ -115,10 +116,9 @@ def _greedy(rows: Value, groups: Value | None, threshold: float, clockwise: bool
     return graph.loop_while(count, graph.zeros("int32", count) + _WAITING, trip).equals(_KEPT).nonzero()
 
 
-def _standard_nodes(
-    boxes: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool
-) -> Value:
-    order = _best_first(scores)
+def _standard_nodes(args: NmsArgs[Value]) -> Value:
+    boxes, labels, threshold, clockwise = args.dets, args.labels, args.iou_threshold, args.clockwise
+    order = _best_first(args.scores)
     if labels is None:
         return order.take(_greedy(boxes.take(order), None, threshold, clockwise))
     ranks = _grouping(labels.take(order))
@@ -127,30 +127,29 @@ def _standard_nodes(
     return order.take(kept.take(_top(kept)))
 
 
-def _all_pairs(rows: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool) -> Value:
+def _all_pairs(args: NmsArgs[Value]) -> Value:
     """For TensorRT, whose Loop takes no size that depends on data, and whose TopK no more than 3,840."""
-    graph, boxes = rows.graph, read_boxes(rows, clockwise)
-    places, by_row = graph.arange(rows.size(0)), scores.unsqueeze(1)
+    boxes, scores, labels = read_boxes(args.dets, args.clockwise), args.scores, args.labels
+    places, by_row = scores.graph.arange(args.dets.size(0)), scores.unsqueeze(1)
     better = (by_row > scores) | (by_row.equals(scores) & (places.unsqueeze(1) < places))
-    beats = better & _exceeds(overlap(boxes.unsqueeze(1), boxes.unsqueeze(0)), threshold, "float32")
+    beats = better & _exceeds(overlap(boxes.unsqueeze(1), boxes.unsqueeze(0)), args.iou_threshold, "float32")
     if labels is not None:
         beats = beats & labels.unsqueeze(1).equals(labels)
     order = unpermute(places, better.cast("int32").sum(axis=0).cast("int64"))
     return order.take((_settle(beats.cast("float32")).take(order) > 0).nonzero())
 
 
-def _custom_node(
-    boxes: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool
-) -> Value:
-    graph, boxes = boxes.graph, boxes.cast(compute_dtype(boxes.dtype))
-    if not clockwise:
+def _custom_node(args: NmsArgs[Value]) -> Value:
+    scores, labels = args.scores, args.labels
+    graph, boxes = scores.graph, args.dets.cast(compute_dtype(args.dets.dtype))
+    if not args.clockwise:
         boxes = boxes * [1, 1, 1, 1, -1]
     by_class = scores.unsqueeze(0)
     if labels is not None:
         labels = labels.cast("float32" if "float" in labels.dtype else "int64")
         by_class = by_class.where(labels.apply("Unique").unsqueeze(1).equals(labels), -math.inf)
     inputs = boxes.unsqueeze(0), by_class.unsqueeze(0)
-    attributes = {"iou_threshold": float(threshold), "score_threshold": -math.inf}
+    attributes = {"iou_threshold": float(args.iou_threshold), "score_threshold": -math.inf}
     keep = graph.custom_op(DOMAIN, OP_TYPE, inputs, [None, 3], "int64", **attributes).take(2, axis=1)
     if labels is None:
         return keep
@@ -158,12 +157,12 @@ def _custom_node(
     return keep.take(_best_first(scores.take(keep)))
 
 
-def nms(boxes: Value, scores: Value, threshold: float, labels: Value | None, clockwise: bool) -> Value:
+def nms_rotated(args: NmsArgs[Value]) -> Value:
     """The indices that stay, best first. It takes a Loop, so the form without one gets the custom node."""
-    if labels is not None:
+    if (labels := args.labels) is not None:
         labels = _ordered(labels) if "float" in labels.dtype else labels.cast("int64")
-    write = {"standard": _standard_nodes, "tensorrt": _all_pairs}.get(boxes.graph.form, _custom_node)
-    return write(boxes, _ordered(scores), threshold, labels, clockwise)
+    write = {"standard": _standard_nodes, "tensorrt": _all_pairs}.get(args.dets.graph.form, _custom_node)
+    return write(args._replace(scores=_ordered(args.scores), labels=labels))
 
 
 def nms_by_class(boxes: Value, scores: Value, iou_threshold: float, score_threshold: float) -> Value:

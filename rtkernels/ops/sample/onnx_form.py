@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rtkernels.onnx._sampling import in_pieces, pixel_table, weighted_rows, working_dtype
+from rtkernels.ops.sample.rules import GatherArgs, Where
+from rtkernels.ops.sampling.onnx_form import in_pieces, pixel_table, weighted_rows, working_dtype
 
 if TYPE_CHECKING:
     from rtkernels.onnx._graph import Value
@@ -40,18 +40,27 @@ def _taps(position: Value, size: Value, method: str, border: str) -> tuple[Value
     return inside, counts.cast("int32"), shares
 
 
-def sample(
-    value: Value,
-    points: Value,
-    weights: Value | None,
-    origin: Value | None,
-    batch: Value | None,
-    method: str,
-    borders: Sequence[str],
-    out_axes: int,
-) -> Value:
-    """There is one of `borders` for each space axis, x first. `out_axes` is the length of `*out`."""
-    graph, axes = value.graph, len(borders)
+def sample(args: GatherArgs[Value]) -> Value:
+    where, ranks = args.where, (len(args.value.example_shape), len(args.where.points.example_shape))
+    if where.parameters is not None or any(where.order) or "skirt" in where.border:
+        raise NotImplementedError(
+            "rtkernels::sample has no ONNX form for a derivative or a filter of your own"
+        )
+    if 0 in ranks:
+        raise ValueError("rtkernels::sample cannot be exported here: the ranks of its inputs are unknown")
+    return gather(args.value, where, ranks[0] - 3, ranks[1] - 4)
+
+
+def gather(value: Value, where: Where[Value], axes: int, out_axes: int) -> Value:
+    """`axes` is the length of `*space`, and `out_axes` that of `*out`."""
+    points, weights, origin, batch, method = (
+        where.points,
+        where.weights,
+        where.origin,
+        where.batch,
+        where.method,
+    )
+    graph, borders = value.graph, where.borders_of(axes)
     dtype = working_dtype(*(x for x in (value, points, weights, origin) if x is not None))
     images, sides = value.size(0), [value.size(axes - axis) for axis in range(axes)]
     groups, channels, per_output = value.size(axes + 1), value.size(axes + 2), points.size(out_axes + 2)

@@ -1,0 +1,1 @@
+"""Rotated IoU and NMS as ONNX nodes."""
