@@ -15,7 +15,7 @@ import typing
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numba
 from numba.core.ccallback import CFunc
@@ -27,7 +27,6 @@ from rtkernels.runtime.cpu import simd, threads
 from rtkernels.runtime.cpu.caching import cached, digest
 from rtkernels.runtime.cpu.memory import Pointer
 from rtkernels.runtime.cpu.vectors import VECTORS
-from rtkernels.runtime.host import Host
 
 Address = Array | int
 Body = Callable[[Any, Any, Any], None]
@@ -79,6 +78,12 @@ def _words(count: int) -> Any:
     return ctypes.c_int64 * count
 
 
+class Performer(Protocol):
+    """The part of a `Host` that runs a step, and may record it."""
+
+    def perform(self, step: Callable[..., None], *arguments: Any) -> None: ...
+
+
 class CpuKernel:
     def __init__(self, body: Body, arguments: Any, name: str) -> None:
         dtypes = [
@@ -94,7 +99,7 @@ class CpuKernel:
         self._compiled.compile()
         self._call = self._compiled.ctypes
 
-    def run(self, host: Host, tasks: int, workers: int, arguments: tuple[Any, ...]) -> None:
+    def run(self, host: Performer, tasks: int, workers: int, arguments: tuple[Any, ...]) -> None:
         """As a step that `host` may record, so an address should be given as its `Array`."""
         host.perform(self.start, tasks, workers, *arguments)
 

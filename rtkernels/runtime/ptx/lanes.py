@@ -20,6 +20,7 @@ _LANES = range(WARP)
 _SAME = (0,) * WARP
 _LINEAR = {"add", "sub", "mul", "mad", "shl", "neg", "mov", "cvt", "cvta"}
 _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+KEEP_PATTERNS = {*_LINEAR, *_BITWISE, "shr"}
 _PLAIN_MODIFIERS = {"lo", "wide", "to", "global", "shared", "local", "const", "param"}
 _ALWAYS_VARYING = {"atom", "shfl", "match", "elect", "mma", "wmma", "ldmatrix"}
 _WIDEST_INDEX_SPREAD = 1 << 16
@@ -178,7 +179,7 @@ class Lanes:
     def _integer(self, instruction: Instruction, sources: list[Pattern]) -> Pattern | None:
         """The result's pattern, if the operands' offsets alone decide its offsets."""
         name, (target, *operands) = instruction.name, instruction.operands or [None]
-        if not isinstance(target, Register) or name not in {*_LINEAR, *_BITWISE, "shr"}:
+        if not isinstance(target, Register) or name not in KEEP_PATTERNS:
             return None
         bits, own_bits = bits_of(target.kind), bits_of(instruction.modifiers[-1])
         if bits < 32 or own_bits < 32 or (name == "cvt" and bits_of(instruction.modifiers[0]) != bits):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rtkernels.runtime.ptx import lanes
 from rtkernels.runtime.ptx.instructions import calls, conversions, floats, integers, matrices, moves, together
 from rtkernels.runtime.ptx.instructions.step import Step
 from rtkernels.runtime.ptx.parser import Instruction
@@ -19,7 +20,7 @@ def lower(thread: Thread, instruction: Instruction) -> None:
     if meaning is None:
         raise step.lacks(_NAMES.get(name, ""))
     result = thread.pattern(instruction.operands[0]) if instruction.results and thread.width else None
-    if result and not result.uniform:
+    if result and name in lanes.KEEP_PATTERNS:
         # An index that wraps around is right in the lanes on its sane side: the low ones if it is signed.
         source = thread.pattern(instruction.operands[1]) or result
         thread.only_lane(source.offsets.index((min if step.signed else max)(source.offsets)))
