@@ -16,7 +16,7 @@ from rtkernels.ops.attention.cpu_samples import sample_lanes
 from rtkernels.ops.attention.rules import DenseInputs
 from rtkernels.runtime.arrays import Array, from_numpy
 from rtkernels.runtime.cpu.kernel import Address
-from rtkernels.runtime.cpu.memory import in_whole_lines
+from rtkernels.runtime.cpu.memory import goes_past_cache
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
 from rtkernels.runtime.cpu.vectors import VECTORS
 from rtkernels.runtime.host import Host
@@ -71,10 +71,6 @@ def _group_for(call: DenseInputs, lanes: int) -> int:
     return group
 
 
-def _goes_past_cache(array: Array, run: int) -> bool:
-    return array.size * array.itemsize > _CACHED_BYTES and in_whole_lines(array, run)
-
-
 class _Work:
     def __init__(self, host: Host, call: DenseInputs, rows: Array) -> None:
         assert call.sizes is not None
@@ -117,7 +113,7 @@ class _Work:
         # A few planes at a time, so that the copy is small and still in cache when it is read.
         wave = min(self._planes(1), workers)
         packed = self.host.empty((wave, pixels + 1, channels), form.real)
-        streams = not gradients[0] and _goes_past_cache(self.rows, channels)
+        streams = not gradients[0] and goes_past_cache([self.rows], channels, _CACHED_BYTES)
         pack = kernels.pack(value.dtype, form.real, channels)
         kernel = kernels.sample(form, True, 1, True) if streams else get_kernel(form, True, 1)
         for first in range(0, self._planes(1), wave):
@@ -139,7 +135,7 @@ class _Work:
         gradient = host.empty(value.shape, form.value_dtype)
         planes = host.empty((self.workers, 2, self.pixels + 1, self.channels), form.real)
         arguments = (*self._common(1), value, self.pixels, planes, gradient, *others)
-        kernel = cpu_scatter.all_gradients(form, _goes_past_cache(gradient, self.channels))
+        kernel = cpu_scatter.all_gradients(form, goes_past_cache([gradient], self.channels, _CACHED_BYTES))
         kernel.run(host, self._planes(1), self.workers, cpu_scatter.WholePlanes._make(arguments))
         return gradient
 
@@ -176,9 +172,9 @@ class _Work:
             )
         layout = gradient, self.pixels, parts, parts.shape[0]
         arguments = cpu_scatter.Scattering._make((*self._common(group), *layout, sums, per_worker))
-        cpu_scatter.scatter(form, band, staged, group, _goes_past_cache(gradient, band), self.packs).run(
-            host, strips * parts.shape[0], workers, arguments
-        )
+        streams = goes_past_cache([gradient], band, _CACHED_BYTES)
+        kernel = cpu_scatter.scatter(form, band, staged, group, streams, self.packs)
+        kernel.run(host, strips * parts.shape[0], workers, arguments)
         return host.dense(gradient, form.value_dtype)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rtkernels.ops.attention.cpu_samples import Samples
 from rtkernels.ops.attention.rules import Form
+from rtkernels.ops.sampling import planes
 from rtkernels.ops.sampling.footprint import Footprint
 from rtkernels.ops.sampling.taps import PackedPixels, Pixels, in_place
 from rtkernels.runtime.cpu import rows, simd
@@ -15,7 +16,7 @@ from rtkernels.runtime.cpu.kernel import Address, Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer, fence
 from rtkernels.runtime.cpu.simd import Value, Variable, constant, loop, select, when
 
-_PREFETCH_PIXELS = 16
+PREFETCH_PIXELS = 16
 
 
 class Sampling(NamedTuple):
@@ -163,12 +164,6 @@ def differentiate(form: Form, packed: bool, group: int) -> Body:
     return body
 
 
-def pack_pixels(plane: Pointer, source: Pointer, heads: Value, channels: int, first: Any, end: Value) -> None:
-    for pixel in loop(first, end):
-        (source + (pixel + _PREFETCH_PIXELS) * heads * channels).prefetch(min(channels, 128))
-        rows.copy_row(plane + pixel * channels, source + pixel * heads * channels, channels, plane.dtype)
-
-
 @cpu_kernel(Packing)
 def pack(dtype: str, real: str, channels: int) -> Body:
     """Copies planes out of [B, S, H, D], where one head's pixels would all fall in a few cache sets."""
@@ -176,15 +171,17 @@ def pack(dtype: str, real: str, channels: int) -> Body:
     def body(task: Value, _: Value, args: Any) -> None:
         end = simd.minimum((task + 1) * args.tile, args.pixels)
         # In short runs, so that neighbouring heads are read while their page is still at hand.
-        for first in loop(task * args.tile, end, _PREFETCH_PIXELS):
+        for first in loop(task * args.tile, end, PREFETCH_PIXELS):
             for slot in loop(0, args.planes):
                 image, head = (args.first_plane + slot) // args.heads, (args.first_plane + slot) % args.heads
                 source = Pointer(args.value, dtype) + (image * args.pixels * args.heads + head) * channels
                 spare = Pointer(args.packed, real) + slot * (args.pixels + 1) * channels
                 with when(first == 0):
                     rows.clear_row(spare, channels)
-                stop = simd.minimum(first + _PREFETCH_PIXELS, end)
-                pack_pixels(spare + channels, source, args.heads, channels, first, stop)
+                stop = simd.minimum(first + PREFETCH_PIXELS, end)
+                planes.pack(
+                    spare + channels, source, args.heads * channels, channels, first, stop, PREFETCH_PIXELS
+                )
 
     return body
 

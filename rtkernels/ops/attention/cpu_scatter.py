@@ -9,16 +9,15 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from rtkernels.ops.attention.cpu_kernels import pack_pixels, store_gradients
+from rtkernels.ops.attention.cpu_kernels import PREFETCH_PIXELS, store_gradients
 from rtkernels.ops.attention.cpu_samples import Samples
 from rtkernels.ops.attention.rules import Form
+from rtkernels.ops.sampling.planes import pack, unpack
 from rtkernels.ops.sampling.taps import PackedPixels, Pixels, in_place
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Address, Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer, fence
 from rtkernels.runtime.cpu.simd import Value, loop, select
-
-_PREFETCH_PIXELS = 16
 
 
 class Scattering(NamedTuple):
@@ -60,17 +59,6 @@ class Clearing(NamedTuple):
     memory: Address
     size: int
     tile: int  # elements in a task
-
-
-def _write_out(
-    out: Pointer, stride: Value, sums: Pointer, width: int, pixels: Value, past_cache: bool
-) -> None:
-    for pixel in loop(0, pixels):
-        if not past_cache:
-            (out + (pixel + _PREFETCH_PIXELS) * stride).prefetch(min(width, 128))
-        rows.copy_row(out + pixel * stride, sums + pixel * width, width, sums.dtype, past_cache)
-    if past_cache:
-        fence()
 
 
 @cpu_kernel(Scattering)
@@ -122,7 +110,9 @@ def scatter(form: Form, band: int, staged: bool, group: int, past_cache: bool, b
                     )
 
         if staged:
-            _write_out(out, pixel_stride, target.first, width, pixels, past_cache)
+            unpack(target.first, out, pixel_stride, width, pixels, PREFETCH_PIXELS, past_cache)
+            if past_cache:
+                fence()
 
     return body
 
@@ -140,9 +130,8 @@ def all_gradients(form: Form, past_cache: bool) -> Body:
         planes = Pointer(args.planes, form.real) + worker * 2 * size
         values, sums = (PackedPixels(planes + i * size + channels, channels) for i in (0, 1))
         rows.clear_row(planes, channels)
-        pack_pixels(
-            values.first, Pointer(args.value, form.value_dtype) + start, args.heads, channels, 0, args.pixels
-        )
+        source = Pointer(args.value, form.value_dtype) + start
+        pack(values.first, source, args.heads * channels, channels, 0, args.pixels, PREFETCH_PIXELS)
         (planes + size).clear(size)
 
         samples = Samples(form, args, 1)
@@ -154,7 +143,9 @@ def all_gradients(form: Form, past_cache: bool) -> Body:
             taps.project_and_scatter(values, sums, at_once, samples.channels())
             store_gradients(samples, footprint, taps.dots(0, lanes))
         out = Pointer(args.grad_value, form.value_dtype) + start
-        _write_out(out, args.heads * channels, sums.first, channels, args.pixels, past_cache)
+        unpack(sums.first, out, args.heads * channels, channels, args.pixels, PREFETCH_PIXELS, past_cache)
+        if past_cache:
+            fence()
 
     return body
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from rtkernels.ops.deform_conv.rules import Form
 from rtkernels.ops.sampling.filters import BILINEAR
 from rtkernels.ops.sampling.footprint import Footprint
+from rtkernels.ops.sampling.planes import unpack
 from rtkernels.ops.sampling.taps import Pixels, Taps
 from rtkernels.runtime.cpu import rows
 from rtkernels.runtime.cpu.kernel import Address, Body, cpu_kernel
@@ -65,8 +66,7 @@ def _copy(destination: Pointer, source: Pointer, count: Any, real: str) -> None:
 def _write_pixels(image: Matrix, source: Pointer, count: Any, width: int, real: str) -> None:
     """Dense rows of `width` channels, to an image's [pixels, channels] in either layout."""
     with when(image.column_stride == 1):
-        for pixel in loop(0, count):
-            rows.copy_row(image.at(pixel, 0), source + pixel * width, width, real)
+        unpack(source, image.first, image.row_stride, width, count, ahead=0)
     with when(image.column_stride != 1):
         rows.transpose(image.first, image.column_stride, source, width, count, width, real)
 

@@ -8,11 +8,13 @@ from functools import lru_cache
 import numpy as np
 
 from rtkernels.ops.checks import strides_for
+from rtkernels.ops.roi_align import cpu_boxes
 from rtkernels.ops.roi_align import cpu_kernels as kernels
-from rtkernels.ops.roi_align.cpu_boxes import Boxes, band_for, goes_past_cache, map_of
+from rtkernels.ops.roi_align.cpu_boxes import Boxes, band_for, map_of
 from rtkernels.ops.roi_align.cpu_reading import Reading
 from rtkernels.ops.roi_align.rules import Regions
 from rtkernels.runtime.arrays import Array, Shape, from_numpy
+from rtkernels.runtime.cpu.memory import goes_past_cache
 from rtkernels.runtime.cpu.threads import workers_for
 from rtkernels.runtime.host import Host
 
@@ -65,7 +67,10 @@ def backward(host: Host, regions: Regions, grad_output: Array, planar: bool) -> 
     )
     scratch = tiles.address, bounds.ctypes.data, stripes.address, boxes.images, sums.address, largest * band
     kernels.scatter(form, band, planar, not channels_last).run(
-        host, tasks, workers, kernels.Striped(*inputs, *scratch, goes_past_cache(gradients, band))
+        host,
+        tasks,
+        workers,
+        kernels.Striped(*inputs, *scratch, goes_past_cache(gradients, band, cpu_boxes.CACHED_BYTES)),
     )
     return gradients
 

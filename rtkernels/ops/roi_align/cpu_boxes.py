@@ -15,11 +15,10 @@ from rtkernels.ops.roi_align.cpu_walk import TILE_BINS, Map
 from rtkernels.ops.roi_align.rules import Form, Pooling, Regions
 from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape, from_numpy
 from rtkernels.runtime.cpu.kernel import CpuKernel
-from rtkernels.runtime.cpu.memory import in_whole_lines
 from rtkernels.runtime.cpu.threads import workers_for
 from rtkernels.runtime.host import Host, NumpyHost
 
-_CACHED_BYTES = 16 << 20  # a larger result is not expected to stay in the caches
+CACHED_BYTES = 16 << 20  # a larger result is not expected to stay in the caches
 
 
 @cache
@@ -29,11 +28,6 @@ def band_for(channels: int, wanted: int) -> int:
     divisors = sorted({*small, *(channels // n for n in small)})
     below = max(n for n in divisors if n <= wanted)
     return below if below * 3 >= wanted or below == channels else min(n for n in divisors if n > wanted)
-
-
-def goes_past_cache(results: Sequence[Array], band: int) -> bool:
-    large = sum(result.size * result.itemsize for result in results) > _CACHED_BYTES
-    return large and all(in_whole_lines(result, band) for result in results)
 
 
 def map_of(array: Array, band: int, channels_last: bool) -> Map:

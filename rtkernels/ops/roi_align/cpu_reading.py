@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from rtkernels.ops.roi_align import cpu_boxes, rules
 from rtkernels.ops.roi_align import cpu_kernels as kernels
-from rtkernels.ops.roi_align import rules
-from rtkernels.ops.roi_align.cpu_boxes import Boxes, band_for, goes_past_cache, map_of
+from rtkernels.ops.roi_align.cpu_boxes import Boxes, band_for, map_of
 from rtkernels.ops.roi_align.cpu_walk import MOST_STAGED, TILE_BINS, Map
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu.kernel import Address, CpuKernel
+from rtkernels.runtime.cpu.memory import goes_past_cache
 from rtkernels.runtime.cpu.threads import tile_for
 
 _CHANNELS_LAST_BAND, _PLANAR_BAND = 512, 32
@@ -35,7 +36,9 @@ class Reading:
         boxes, form, order = self.boxes, self.boxes.form, None
         self.pooled, self.moments = pooled, moments
         stages = self.band <= MOST_STAGED and boxes.pooling.height * boxes.pooling.width <= TILE_BINS
-        self.past_cache = goes_past_cache([pooled], self.band) and (stages or not self.planar)
+        self.past_cache = goes_past_cache([pooled], self.band, cpu_boxes.CACHED_BYTES) and (
+            stages or not self.planar
+        )
         if not rules.is_small(boxes.rois, boxes.pooling, form.channels, boxes.channels_last):
             order, starts = boxes.sorted_by("order")
             if self.planar:

@@ -15,7 +15,7 @@ from rtkernels.ops.sample.rules import bad_image
 from rtkernels.ops.sample.strided import StridedSamples
 from rtkernels.runtime.arrays import ITEMSIZE, Array, from_numpy
 from rtkernels.runtime.cpu.kernel import Address, CpuKernel
-from rtkernels.runtime.cpu.memory import in_whole_lines
+from rtkernels.runtime.cpu.memory import goes_past_cache
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import blocks_for
@@ -64,13 +64,8 @@ class _Work:
 
     def fills(self, result: Array) -> None:
         """Packed tasks write lines that are far apart. In a large result, reading them first is a waste."""
-        large = result.size * result.itemsize > _CACHED_BYTES
-        if (
-            self.pattern.packed
-            and self.pattern.points
-            and large
-            and in_whole_lines(result, self.call.form.channels)
-        ):
+        fits = self.pattern.packed and self.pattern.points
+        if fits and goes_past_cache([result], self.call.form.channels, _CACHED_BYTES):
             self.pattern = self.pattern._replace(past_cache=True)
 
     @property

@@ -3,8 +3,7 @@
 Gather and projection: a task is a tile of rows and a few groups, and any split will do. Scatter: a task owns
 some layers of one image's groups, and adds to them in the order of the samples, so it needs no atomics.
 
-One group's pixels lie G * D apart, and so fall in few cache sets. Where each is touched often, a task takes
-one (image, group) and works on a dense copy of that plane.
+Where each pixel is touched often, a task takes one (image, group) and works on a plane of it.
 """
 
 from __future__ import annotations
@@ -17,6 +16,7 @@ from typing import Any
 
 from rtkernels.ops.sample.cpu_chunks import Arguments, Chunk, Chunks, Pattern, Strided, move_rows
 from rtkernels.ops.sample.strided import Form
+from rtkernels.ops.sampling import planes
 from rtkernels.ops.sampling.taps import PackedPixels, Pixels, Taps, in_place
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
@@ -47,15 +47,9 @@ class _Task(Chunks):
     def map_of(self, image: Value, group: Value) -> Pointer:
         return self._map + (image * self.args.image_stride + group * self.form.channels)
 
-    def each_pixel(
-        self, image: Any, group: Value, prefetch: bool = True
-    ) -> Iterator[tuple[Pointer, Pointer]]:
-        """In the plane, and in the map."""
-        first, channels = self.map_of(image, group), self.form.channels
-        for pixel in loop(0, self.area):
-            if prefetch:
-                (first + (pixel + _PREFETCH_PIXELS) * self.stride).prefetch(min(channels, _PREFETCH_WIDTH))
-            yield self.pixels.first + pixel * channels, first + pixel * self.stride
+    def plane_and_map(self, image: Any, group: Value) -> tuple[Pointer, Pointer, Value, int]:
+        """As `planes.pack` and `planes.unpack` take them."""
+        return self.pixels.first, self.map_of(image, group), self.stride, self.form.channels
 
     def tile(self, task: Value) -> Iterator[tuple[Value, Chunk]]:
         """The groups and chunks of a task that reads the map."""
@@ -65,8 +59,8 @@ class _Task(Chunks):
         block, first = task // tiles, task % tiles * args.tile
         image, block = (block // self.groups, block % self.groups) if packed else (0, block)
         for group in self.each_group(block):
-            for own, source in self.each_pixel(image, group) if packed else ():
-                rows.copy_row(own, source, self.form.channels, self.form.real)
+            if packed:
+                planes.pack(*self.plane_and_map(image, group), 0, self.area, _PREFETCH_PIXELS)
             start, end = image * count + first, image * count + minimum(first + args.tile, count)
             # Groups share their results' cache lines, so each starts at another row and wraps round.
             middle = start + (end - start) * group // self.groups if packed else start
@@ -174,10 +168,10 @@ def scatter(form: Form, pattern: Pattern, striped: bool) -> Body:
             for first, end in _rows_of_image(args, image):
                 for chunk in task.each(first, end, group):
                     add_chunk(task, chunk, group, top, layers)
-            for own, target in (
-                task.each_pixel(image, group, not pattern.past_cache) if pattern.packed else ()
-            ):
-                rows.copy_row(target, own, form.channels, form.real, pattern.past_cache)
+            if pattern.packed:
+                planes.unpack(
+                    *task.plane_and_map(image, group), task.area, _PREFETCH_PIXELS, pattern.past_cache
+                )
         if pattern.past_cache:
             fence()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -98,9 +99,13 @@ class Pointer:
         cgutils.memset(simd.builder, self._typed(ir.IntType(8)), size.ir, 0)
 
 
-def in_whole_lines(array: Array, run: int) -> bool:
-    """Whether runs of so many elements fill cache lines, as stores past the cache must, or be slow."""
-    return array.address % 64 == 0 and run * array.itemsize % 64 == 0
+def goes_past_cache(results: Sequence[Array], run: int, cached_bytes: int) -> bool:
+    """Whether to write these past the cache, in runs of `run` elements.
+
+    They must be too large to stay cached, and the runs must fill cache lines, or such stores are slow.
+    """
+    large = sum([x.size * x.itemsize for x in results]) > cached_bytes
+    return large and all(x.address % 64 == 0 and run * x.itemsize % 64 == 0 for x in results)
 
 
 def fence() -> None:

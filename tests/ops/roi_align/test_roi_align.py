@@ -210,7 +210,7 @@ def test_a_bad_gradient_reaches_only_its_bins_pixels(device, channels_last):
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("size", [(7, 7), (9, 8)])
 def test_results_written_past_the_caches(monkeypatch, channels_last, size):
-    monkeypatch.setattr("rtkernels.ops.roi_align.cpu_boxes._CACHED_BYTES", 0)
+    monkeypatch.setattr("rtkernels.ops.roi_align.cpu_boxes.CACHED_BYTES", 0)
     assert_matches_reference(partial(pool, size=size), roi_inputs(channels=64, channels_last=channels_last))
 
 

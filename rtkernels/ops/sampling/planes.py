@@ -1,0 +1,32 @@
+"""Traced: moves pixels between a map and a plane, which is a dense copy of some channels of one image.
+
+In a map, the pixels of one head or group lie far apart, and so fall in few cache sets. A kernel that touches
+them often works on a plane instead. `stride` is the distance between the map's pixels, `width` the number of
+channels, and `ahead` how many pixels ahead the map is prefetched. Maps in NCHW go through `rows.transpose`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rtkernels.runtime.cpu import rows
+from rtkernels.runtime.cpu.memory import Pointer
+from rtkernels.runtime.cpu.simd import loop
+
+_MOST_PREFETCHED = 128  # channels of a pixel
+
+
+def pack(plane: Pointer, map: Pointer, stride: Any, width: int, first: Any, end: Any, ahead: int) -> None:
+    for pixel in loop(first, end):
+        (map + (pixel + ahead) * stride).prefetch(min(width, _MOST_PREFETCHED))
+        rows.copy_row(plane + pixel * width, map + pixel * stride, width, plane.dtype)
+
+
+def unpack(
+    plane: Pointer, map: Pointer, stride: Any, width: int, count: Any, ahead: int, past_cache: bool = False
+) -> None:
+    """After writing `past_cache`, the task must end with a `fence`."""
+    for pixel in loop(0, count):
+        if ahead and not past_cache:
+            (map + (pixel + ahead) * stride).prefetch(min(width, _MOST_PREFETCHED))
+        rows.copy_row(map + pixel * stride, plane + pixel * width, width, plane.dtype, past_cache)
