@@ -45,6 +45,8 @@ class Candidate:
             raise TypeError(f"got a {type(given).__name__}; expected a variant, a sampler or a function")
         self.given, self.reference = given, reference
         self.name: str = self.scope.name if self.scope else getattr(given, "__name__", type(given).__name__)
+        if isinstance(owner, type) and self.name == "apply":  # of an autograd.Function
+            self.name = owner.__name__
         self.ours = bool(self.scope or built_in_name(given))
         self.operator: str = built_in_name(given) or built_in_name(reference) or like
         if self.scope and given is not self.scope:  # a sampler's method
@@ -56,6 +58,10 @@ class Candidate:
         self.records = [record_of(self.operator)] if self.operator else []
         if isinstance(given, Scope) and reference is None:  # a whole sampler serves several
             self.records = given._records
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.reference or self.records)
 
     def function(self, call: Call) -> Callable[..., Any]:
         if self.scope:
@@ -91,4 +97,5 @@ class Candidate:
             kept = {name: x for name, x in call.kwargs.items() if name not in dropped}
             call = record_of(call.function).call(call.function, *call.args, **kept)
         wanted = self.given._gradient_positions if isinstance(self.given, Function) else call.differentiable
+        wanted = tuple(key for key in wanted if all(x.is_floating_point() for x in call.tensors([key])))
         return replace(call, differentiable=wanted if gradients else ())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rtkernels.lab._candidate import Candidate
-from rtkernels.lab._coverage import Coverage
+from rtkernels.lab._coverage import Coverage, Line
 from rtkernels.lab._display import Table, Tabular, progress
 from rtkernels.lab._function import Function
 from rtkernels.lab._inputs import Generated, Given, workloads_for
@@ -18,10 +18,11 @@ from rtkernels.lab._variant import Variant
 from rtkernels.runtime import route
 from rtkernels.verify.backends import status
 from rtkernels.verify.cases import Case
-from rtkernels.verify.verifier import NOT_EMULATED, Failure, Verifier
+from rtkernels.verify.verifier import NOT_EMULATED, Failure, SelfVerifier, Verifier
 
 _status = cache(status)
 _ODD_SIZES = (3, 31, 32, 33, 255, 256, 257, 1025)
+_MOST_LINES_SHOWN = 10
 
 
 class _Stage(NamedTuple):
@@ -37,11 +38,13 @@ class Report(Tabular):
 
     If a case failed, `failure` has the `kind`, `message` and `inputs` of the smallest. `checked` is false if
     none failed, but some of the code never ran: no case reaches it, or it needs a GPU and there is none.
+    `lines_not_run` has the `file`, `number` and `text` of the user's CUDA lines that no case reached.
     """
 
     name: str
     failure: Failure | None = None
     checked: bool = True
+    lines_not_run: list[Line] = field(default_factory=list)
     _outcomes: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # by stage, then topic
     _remarks: list[str] = field(default_factory=list)
 
@@ -109,7 +112,8 @@ def _run_case(stage: _Stage, case: Case, tolerance: float | None, coverage: Cove
     call = case.call()
     answers: dict[Case, list[torch.Tensor]] = {}
     function, oracle = stage.candidate.function(call), stage.candidate.oracle(call)
-    verifier = Verifier(stage.backend, function, oracle, tolerance, answers=answers)
+    kind = Verifier if stage.candidate.has_reference else SelfVerifier
+    verifier = kind(stage.backend, function, oracle, tolerance, answers=answers, always_checked=True)
     failure = verifier.run(case)
     if failure and stage.races_only:
         return replace(failure, kind="race", message=f"{failure.message}, though it is right on one thread")
@@ -171,6 +175,13 @@ def examine(
     elif report and not coverage.has_results:
         report.checked = False
         report._remarks.append("Every result was empty, so nothing was compared.")
+    if report.failure is None and emulated and (lines := coverage.lines_not_run()):
+        report.lines_not_run = lines
+        report._remarks += ["No case ran these lines:", *map(str, lines[:_MOST_LINES_SHOWN])]
+        if len(lines) > _MOST_LINES_SHOWN:
+            report._remarks.append(f"and {len(lines) - _MOST_LINES_SHOWN} more, in lines_not_run")
+    if not candidate.has_reference:
+        report._remarks.append("There is no reference, so the values themselves were not checked.")
     return report
 
 
@@ -182,6 +193,8 @@ def _generated(candidate: Candidate, make: Callable[[int], Any]) -> list[Case]:
     cases.append(replace(first, topic="thread order", size=300, order=7))
     generic = (0,) if candidate.operator else getattr(candidate.given, "_generic_positions", ())
     for dtype in (torch.float16, torch.bfloat16) if generic else ():
+        if isinstance(candidate.given, Function) and not candidate.given._is_written_for(dtype):
+            continue
         half = replace(first, topic="other dtypes", size=33, dtype=dtype, generic=generic)
         cases.append(replace(half, tolerance=4 * torch.finfo(dtype).eps))  # it may round more than once
     return cases
@@ -199,7 +212,8 @@ def check(
     Args:
         variant: a `Variant`, a `Sampler` or one of its methods, or any function, such as a kernel's.
         reference: a function of the same arguments in plain PyTorch; it is given float64. The default
-            is the operator's own.
+            is the operator's own. Without any, values are not checked, and gradients are compared with
+            finite differences.
         inputs: in place of the standard cases: a function from a size to a tuple of arguments, such
             a tuple, or captured calls. A function that is not a built-in operator needs them.
         tolerance: the error allowed, as a share of the largest result.
@@ -209,10 +223,8 @@ def check(
         exception.
     """
     candidate = Candidate(variant, reference)
-    if not candidate.records and (reference is None or inputs is None):
-        raise TypeError(
-            f"{candidate.name} is not a built-in operator, so check needs `reference` and `inputs`"
-        )
+    if not candidate.records and inputs is None:
+        raise TypeError(f"{candidate.name} is not a built-in operator, so check needs `inputs`")
     cases: list[Case]
     if inputs is None:
         cases = [case for record in candidate.records for case in record.cases]

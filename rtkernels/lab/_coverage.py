@@ -6,18 +6,43 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
+from rtkernels.lab._sources import by_file
+from rtkernels.runtime import emulator, source
 from rtkernels.runtime.host import Host
+from rtkernels.runtime.launch import CudaKernel
 from rtkernels.runtime.route import Overrides
 from rtkernels.torch import replay
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.number}: {self.text}"
+
+
+def _users_lines(kernel: CudaKernel) -> dict[tuple[str, int], Line]:
+    """By file and number. Of a built-in file, those that an edit added or changed."""
+    found = {}
+    for file, text in by_file(kernel.text, "").items():
+        built_in = set(source.read(file).split("\n")) if file in source.paths() else set()
+        for number, line in enumerate(text.split("\n"), 1):
+            if line not in built_in:
+                found[file, number] = Line(file, number, line.strip())
+    return found
 
 
 class Coverage:
     def __init__(self) -> None:
         self._launched: dict[Overrides, set[str]] = {}  # the texts of the kernels, by the changes in force
         self._called: dict[str, bool] = {}
+        # By kernel, since two that have different sources may both call theirs kernel.cu.
+        self._lines: dict[CudaKernel, dict[tuple[str, int], bool]] = {}
         self.has_results = False  # a case has passed whose output is not empty
 
     def expect(self, changes: Overrides) -> set[str]:
@@ -41,12 +66,24 @@ class Coverage:
         start = Host.start_kernel
 
         def start_kernel(host: Host, kernel: Any, *rest: Any) -> None:
-            start(host, kernel, *rest)
+            with emulator.covering() as lines:
+                start(host, kernel, *rest)
+            known = self._lines.setdefault(kernel, {})
+            known |= {place: ran or known.get(place, False) for place, ran in lines.items()}
             self.expect(host.variant).add(kernel.text)
 
         replay.forget()  # a replay would launch unseen
         with mock.patch.object(Host, "start_kernel", start_kernel):
             yield
+
+    def lines_not_run(self) -> list[Line]:
+        """Of the user's lines that the compiler made code of, in the kernels that were launched."""
+        was_run: dict[Line, bool] = {}
+        for kernel, places in self._lines.items():
+            for place, line in _users_lines(kernel).items():
+                if place in places and line.text not in ("", "}"):
+                    was_run[line] = was_run.get(line, False) or places[place]
+        return sorted(line for line, ran in was_run.items() if not ran)
 
     def missed(self) -> list[str]:
         found = [f"the {name} function" for name, called in self._called.items() if not called]

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from typing_extensions import NamedTuple
 
+from rtkernels.lab._compiled import REAL_OF, dtype_name
 from rtkernels.lab._launcher import Launcher, dimensions
 from rtkernels.lab._ruled import Rule, Ruled
 from rtkernels.ops.arguments import Sizes, T
@@ -24,6 +25,8 @@ from rtkernels.torch import binding
 from rtkernels.torch.bridge import has_kernels
 from rtkernels.torch.registration import register
 from rtkernels.verify.calls import listed
+
+_INEXACT = (*FLOATS, *REAL_OF)  # the dtypes that can have a gradient
 
 
 class _MissingArgs(NamedTuple, Generic[T]):
@@ -95,7 +98,12 @@ class Function:
     __module__ = "rtkernels.lab"  # the name that pickles store
 
     def __init__(
-        self, kernel: Launcher, rules: Mapping[str, Any], launch: Sequence[Any], backward: Any
+        self,
+        kernel: Launcher,
+        rules: Mapping[str, Any],
+        launch: Sequence[Any],
+        backward: Any,
+        is_backward: bool = False,
     ) -> None:
         _check_rules(kernel, rules, launch)
         self.name = self.__name__ = kernel.name
@@ -104,19 +112,27 @@ class Function:
         self._rules = {name: (rule, _needs(rule)) for name, rule in rules.items()}
         self._launch = [(rule, _needs(rule)) for rule in launch]
         self._backward_needs, self._differentiable = ([], []) if backward is None else self._read_backward()
-        self._ruled = Ruled(kernel, self._rules, self._launch, {})
+        self._ruled = Ruled(kernel, self._rules, self._launch, {}, "grow" if is_backward else "allow")
+        self._backward_function = backward._as_backward() if isinstance(backward, Function) else backward
         self._operator = self._declare()
         self._backward_operator = self._declare_backward() if isinstance(backward, Launcher) else None
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         names = [f"{name}_" if keyword.iskeyword(name) else name for name in self._inputs]
         self.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
 
+    def _as_backward(self) -> Function:
+        """The default launch suits only the first output, and a later gradient may be larger."""
+        rules, launch = {name: x for name, (x, _) in self._rules.items()}, [x for x, _ in self._launch]
+        if launch[0] is not None or len(self._outputs) < 2:
+            return self
+        return Function(self._kernel, rules, launch, self._backward, is_backward=True)
+
     def _read_backward(self) -> tuple[list[str], list[str]]:
         """The names that it takes, and the inputs that it gives a gradient."""
         backward, parameters = self._backward, self._kernel._parameters
-        possible = [
-            f"grad_{p.name}" for p in parameters if p.name in self._inputs and p.pointer and p.dtype in FLOATS
-        ]
+        generic = self._kernel._generic
+        inexact = [p.name for p in parameters if p.pointer and (p.dtype in _INEXACT or p.name in generic)]
+        possible = [f"grad_{name}" for name in inexact if name in self._inputs]
         if isinstance(backward, Launcher):
             gives = backward._written
             needs = [p.name for p in backward._parameters if p.name not in gives]
@@ -143,7 +159,8 @@ class Function:
         launch = [_given("the blocks"), _given("the threads"), (lambda sizes: sizes[0], ["the shared bytes"])]
         extras = {needs[0]: "SymInt[]" for _, needs in (*rules.values(), *launch)}
         # It may read no array, so an incoming gradient says where it runs.
-        ruled = Ruled(kernel, rules, launch, extras | {"the device": "Tensor?"})
+        extras["the device"] = "Tensor?"
+        ruled = Ruled(kernel, rules, launch, extras, "grow" if self._launch[0][0] is None else "refuse")
 
         def gradients(*_: Any) -> NoReturn:
             raise NotImplementedError(f"{kernel.name} has no backward; give .function() one")
@@ -159,6 +176,12 @@ class Function:
         """Of the arguments that may be of any floating-point dtype."""
         return tuple(i for i, name in enumerate(self._inputs) if name in self._kernel._generic)
 
+    def _is_written_for(self, dtype: torch.dtype) -> bool:
+        """`scalar_t` stands for any dtype, but a template may well be meant for float and double alone."""
+        backward = self._backward._kernel if isinstance(self._backward, Function) else self._backward
+        kernels = [x._specialisations for x in (self._kernel, backward) if isinstance(x, Launcher)]
+        return all(x.compiles_for(dtype_name(dtype)) for x in kernels if x.is_template)
+
     def _run_backward(self, backward: Backward, incoming: Sequence[Any], inputs: Sequence[Any]) -> Any:
         values = self._ruled.values(inputs)
         known = values | dict(zip(self._inputs, inputs, strict=True))
@@ -166,9 +189,9 @@ class Function:
         known |= {f"grad_{name}": x for name, x in zip(self._outputs, incoming, strict=True)}
         arguments = [known[name] for name in self._backward_needs]
         if self._backward_operator is None:
-            return self._backward(*arguments)
+            return self._backward_function(*arguments)
         blocks, threads, shared_bytes = self._ruled.launch_shape(values)
-        shapes = [getattr(values[name], "shape", ()) for name in self._differentiable]
+        shapes = [tuple(getattr(values[name], "shape", ())) for name in self._differentiable]
         launch = dimensions("blocks", blocks), dimensions("threads", threads), (shared_bytes,)
         plain = [_plain(x) for x in arguments]
         operator = self._backward_operator
@@ -179,11 +202,13 @@ class Function:
         problem = f"{self.name} has no backward; give .function() one"
         if self._backward is not None:
             given = listed(self._run_backward(backward, incoming, inputs))
-            if len(given) != len(self._differentiable):
-                raise ValueError(
-                    f"backward gave {len(given)} gradients; expected those of {self._differentiable}"
-                )
-            found = dict(zip(self._differentiable, given, strict=True))
+            names = self._differentiable
+            if len(given) != len(names):  # a template's array may have turned out to hold integers
+                arrays = [(name, inputs[self._inputs.index(name)]) for name in names]
+                names = [name for name, x in arrays if x is None or backward.describe(x).dtype in _INEXACT]
+            if len(given) != len(names):
+                raise ValueError(f"backward gave {len(given)} gradients; expected those of {names}")
+            found = dict(zip(names, given, strict=True))
         wanted = {}
         for (name, label), x in zip(self._ruled.labels.items(), inputs, strict=True):
             if label in backward.needs and name in found:
@@ -207,6 +232,13 @@ class Function:
             return given.item() if self._ruled.kinds[name] == "Scalar" else tuple(given.tolist())
         return _plain(given)
 
+    def _autocast(self, inputs: list[Any], device_type: str) -> list[Any]:
+        """Converts before the operator, where autograd sees it."""
+        given = list(zip(self._inputs, inputs, strict=True))
+        dtypes = {name: str(x.dtype).removeprefix("torch.") for name, x in given if isinstance(x, Tensor)}
+        casts = self._kernel._autocast(dtypes, device_type)
+        return [x.to(getattr(torch, casts[name])) if name in casts else x for name, x in given]
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._inputs):
             try:
@@ -223,6 +255,8 @@ class Function:
         if isinstance(tensors[0], Tensor) and not has_kernels(tensors[0]):
             raise ValueError(f"{self.name} got a tensor on {tensors[0].device}; expected the CPU or CUDA")
         inputs = [x if name in pointers else self._number(name, x) for name, x in given]
+        if isinstance(tensors[0], Tensor):
+            inputs = self._autocast(inputs, tensors[0].device.type)
         # It has no other backend.
         results = binding.call_on(route.DEFAULT, self._operator, self._operator.arguments(*inputs))
         return results if self._operator.single else tuple(results)

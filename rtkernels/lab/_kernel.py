@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
+from rtkernels.lab._compiled import dtype_name
 from rtkernels.lab._function import Function
-from rtkernels.lab._launcher import FILE, Arguments, Launcher
+from rtkernels.lab._launcher import Arguments, Launcher
 from rtkernels.lab._resources import Resources
-from rtkernels.runtime.source import C_TYPES
 
 
 class Kernel(Launcher):
-    """A `__global__` function. Calling it launches it: on a GPU's arrays there, else in the emulator.
+    """A `__global__` function. Calling it launches it where its arrays are, on a GPU or on the CPU.
 
-    Pointers take arrays of their own type, and the rest take numbers. The type name `scalar_t` follows
-    the dtype of the arrays passed for it. `function` makes one that returns its results.
+    Pointers and accessors take arrays of their own type, and the rest take numbers. A template's type
+    parameters, like the type name `scalar_t`, follow the dtype of the arrays passed for them.
+    `function` makes one that returns its results.
 
     Args:
-        source: CUDA C. `extern "C"` is implied.
-        name: which kernel, if the source has several.
+        source: CUDA C++.
+        name: which kernel, if the source has several. "k<5>" also gives a template its arguments.
         macros: definitions to put before the source.
     """
 
@@ -63,21 +63,19 @@ class Kernel(Launcher):
         """A function of the parameters that have no rule, returning the arrays that the kernel writes.
 
         A rule, like `blocks`, `threads` and `shared_bytes`, is a constant or a function of other parameters
-        by name, which sees an array's `shape` and `size`. It gives a number, or the shape of an output.
-        Outputs start as zeros.
+        by name, which sees an array's sizes: `shape`, `size`, `numel()`, `size(i)` and `dim()`. It gives a
+        number, or the shape of an output. Outputs start as zeros.
 
         `backward` takes, by name, any of the kernel's parameters and `grad_<output>`. A kernel writes
-        `grad_<input>`, launched as the forward one was; a Python function returns a gradient for each
-        floating-point input array.
+        `grad_<input>`, launched as the forward one was, or by default with a thread for each element of a
+        larger gradient. A Python function returns a gradient for each floating-point input array.
         """
         return Function(self, rules, (blocks, threads, shared_bytes), backward)
 
     def resources(self, architecture: int | str | None = None, dtype: Any = "float32") -> Resources:
-        """Registers, shared memory, spills and PTX. `dtype` is what `scalar_t` stands for."""
-        name = str(dtype).removeprefix("torch.")
-        if name not in C_TYPES:
-            name = np.dtype(dtype).name
-        return Resources([self._specialised(name)], architecture, {FILE: self._source})
+        """Registers, shared memory, spills and PTX. `dtype` is that of the arrays whose type is free."""
+        chosen = dict.fromkeys(self._specialisations.variables, dtype_name(dtype))
+        return Resources([self._specialisations.for_variables(chosen)], architecture, self._files)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}({', '.join(parameter.name for parameter in self._parameters)})>"

@@ -4,39 +4,28 @@ from __future__ import annotations
 
 import math
 import operator
-import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from rtkernels.lab._resources import compile_now
+from rtkernels.lab._autocast import autocast_dtypes
+from rtkernels.lab._compiled import REAL_OF
+from rtkernels.lab._program import Program
 from rtkernels.lab._sources import explained
+from rtkernels.lab._specialisations import Specialisations
 from rtkernels.runtime import launch, route
-from rtkernels.runtime.arrays import CPU, Array, from_dlpack
+from rtkernels.runtime.arrays import CPU, ITEMSIZE, Array, from_dlpack
 from rtkernels.runtime.emulator import KernelFault
 from rtkernels.runtime.host import CupyHost, Host, NumpyHost
-from rtkernels.runtime.source import C_TYPES
+from rtkernels.runtime.source import Parameter
 from rtkernels.torch.bridge import TorchHost, view
 from rtkernels.verify.calls import listed
 
-FILE = "kernel.cu"
-_GENERIC = "scalar_t"
-_MOST_SHARED_BYTES = 48 << 10  # beyond this a GPU wants an opt-in
-_COMMENT_OR_TEXT = r'//[^\n]*|/\*.*?\*/|extern\s+"C"\s+__global__|"(?:\\.|[^"\\\n])*"'
-_ENTRY = re.compile(r"__global__\s+(?:__launch_bounds__\s*\([^{;]*?\)\s*|void\s+){1,2}(\w+)\s*\(")
-
-
-def entries(source: str) -> list[str]:
-    code = re.sub(r"//[^\n]*|/\*.*?\*/", " ", source, flags=re.DOTALL)
-    return list(dict.fromkeys(_ENTRY.findall(code)))
-
-
-def _with_c_linkage(source: str) -> str:
-    pattern = re.compile(rf"({_COMMENT_OR_TEXT})|\b__global__\b", re.DOTALL)
-    return pattern.sub(lambda found: found[1] or 'extern "C" __global__', source)
+_MOST_SHARED_BYTES = 227 << 10  # of any GPU so far
 
 
 def _library(array: Any) -> str | None:
@@ -58,13 +47,35 @@ def dimensions(name: str, value: Any) -> tuple[int, ...]:
     return sizes
 
 
-def _aligned(host: Host, array: Array, vector: int) -> Array:
-    """Contiguous, and at an address that suits vectors of that many elements."""
-    if array.address % (vector * array.itemsize) == 0:
-        return host.dense(array)
-    copy = host.empty(array.shape, array.dtype)
-    host.copy(copy, array)
+def _copy(host: Host, destination: Array, source: Array) -> None:
+    if isinstance(host, NumpyHost):  # NumPy's own copy, where this host would compile a kernel for it
+        host = NumpyHost()
+    elif isinstance(host, CupyHost) and source.dtype in REAL_OF:  # the copying kernel takes real numbers
+        destination, source = (
+            replace(x, shape=(*x.shape, 2), strides=(*[2 * s for s in x.strides], 1), dtype=REAL_OF[x.dtype])
+            for x in (destination, source)
+        )
+    host.copy(destination, source)
+
+
+def _as_kernel_sees(host: Host, parameter: Parameter, array: Any, dtype: str | None) -> Any:
+    """A pointer's array is contiguous and aligned, if need be as a copy. An accessor's is as it is."""
+    if not isinstance(array, Array) or array.dtype not in ITEMSIZE:
+        return array
+    laid_out = parameter.rank is not None or array.contiguous
+    if laid_out and dtype is None and array.address % parameter.alignment == 0:
+        return array
+    copy = host.empty(array.shape, dtype or array.dtype)
+    _copy(host, copy, array)
     return copy
+
+
+def _view(tensor: torch.Tensor) -> Array:
+    """torch may only have noted that a tensor is conjugated or negated. A kernel can then read a copy."""
+    resolved = tensor.resolve_conj().resolve_neg()
+    array = view(resolved.detach())
+    array.read_only = resolved is not tensor
+    return array
 
 
 class Arguments:
@@ -81,7 +92,7 @@ class Arguments:
                     "pointers to be all torch tensors, all NumPy arrays or all CuPy arrays"
                 )
             # No stream handshake: the launch is on the array's own library's stream.
-            self.values[name] = view(array.detach()) if self.library == "torch" else from_dlpack(array, -1)
+            self.values[name] = _view(array) if self.library == "torch" else from_dlpack(array, -1)
         devices = {name: self.values[name].device for name in arrays}
         if len(set(devices.values())) > 1:
             raise ValueError(f"{kernel.name}: the arrays are on {devices}; expected one device")
@@ -91,7 +102,9 @@ class Arguments:
             self.host = TorchHost(device, route.for_cuda_on_the_cpu() if device == CPU else "auto")
         else:
             self.host = NumpyHost(route.for_cuda_on_the_cpu()) if device == CPU else CupyHost(device)
-        self.kernel = kernel._specialised_for(self.values)
+        dtypes = {name: self.values[name].dtype for name in arrays}
+        self.casts = kernel._autocast(dtypes, device.partition(":")[0]) if self.library == "torch" else {}
+        self.kernel = kernel._specialisations.for_arrays(dtypes | self.casts)
 
     def native(self, name: str) -> Any:
         """An array that the host allocated, as the caller's kind of array."""
@@ -105,26 +118,14 @@ class Launcher:
     def __init__(
         self, source: str, name: str | None = None, *, macros: Mapping[str, object] | None = None
     ) -> None:
-        names = entries(source)
-        if len(names) != 1 if name is None else name not in names:
-            found = ", ".join(names) or "no `__global__ void` function"
-            raise ValueError(
-                f"the source defines {found}; expected {name or 'one kernel, or a name to choose'}"
-            )
-        if re.search(r"template\s*<[^;{]*>\s*__global__", source):
-            raise ValueError(f"a kernel cannot be a template; use macros, or {_GENERIC} for the arrays' type")
-        self.name = name or names[0]
         self._source, self._macros = str(source), dict(macros or {})
-        own = _GENERIC in self._macros or re.search(rf"(using|define)\s+{_GENERIC}\b|{_GENERIC}\s*;", source)
-        self._follows_dtype = _GENERIC in source and not own
-        self._kernels: dict[str, launch.CudaKernel] = {}
-        usual = self._specialised("float32")
-        compile_now([usual], {FILE: self._source})
-        self._parameters = usual.parameters
+        program = Program(self._source, self._macros)
+        self._files, self._specialisations = program.files, Specialisations(program, name)
+        self.name = self._specialisations.name
+        self._parameters = self._specialisations.usual.parameters
         self._pointers = [p.name for p in self._parameters if p.pointer]
         self._written = [p.name for p in self._parameters if p.pointer and not p.const]
-        wide = self._specialised("float64").parameters
-        self._generic = [a.name for a, b in zip(self._parameters, wide, strict=True) if a != b and a.pointer]
+        self._generic = self._specialisations.variable_of
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Compiled code means nothing in another process."""
@@ -133,22 +134,11 @@ class Launcher:
     def __deepcopy__(self, memo: Any) -> Launcher:
         return self  # it never changes, and models that hold one get copied
 
-    def _specialised(self, dtype: str) -> launch.CudaKernel:
-        dtype = dtype if self._follows_dtype else "float32"
-        if dtype not in self._kernels:
-            if dtype not in C_TYPES:
-                raise TypeError(f"{self.name}: {_GENERIC} cannot be {dtype}; expected {', '.join(C_TYPES)}")
-            macros = self._macros | ({_GENERIC: C_TYPES[dtype]} if self._follows_dtype else {})
-            text = f"{self._source} {macros}"
-            headers = [file for word, file in (("half", "fp16"), ("bfloat16", "bf16")) if word in text]
-            main = "".join(f"#include <cuda_{file}.h>\n" for file in headers) + f'#include "{FILE}"'
-            sources = {"main": main, FILE: _with_c_linkage(self._source)}
-            self._kernels[dtype] = launch.CudaKernel("main", self.name, macros, route.Overrides(sources))
-        return self._kernels[dtype]
-
-    def _specialised_for(self, values: Mapping[str, Any]) -> launch.CudaKernel:
-        dtypes = [values[name].dtype for name in self._generic if values.get(name) is not None]
-        return self._specialised(dtypes[0] if dtypes else "float32")
+    def _autocast(self, dtypes: Mapping[str, str], device_type: str) -> dict[str, str]:
+        """The dtypes that arrays of these are converted to, by parameter. Empty outside torch's autocast."""
+        if device_type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device_type):
+            return {}
+        return autocast_dtypes(self._parameters, self._generic, dtypes)
 
     def _default_blocks(self, values: Mapping[str, Any], threads: Any) -> int:
         arrays = [values[name] for name in (*self._written, *self._pointers)]
@@ -164,14 +154,14 @@ class Launcher:
         for parameter, array in zip(self._parameters, given, strict=True):
             if parameter.name in self._written and array is not None and array.read_only:
                 raise TypeError(f"{self.name}, argument {parameter.name}: got a read-only array to write to")
-        dense = [
-            _aligned(host, x, parameter.vector) if isinstance(x, Array) else x
-            for parameter, x in zip(self._parameters, given, strict=True)
+        seen = [
+            _as_kernel_sees(host, parameter, x, arguments.casts.get(parameter.name))
+            for parameter, x in zip(arguments.kernel.parameters, given, strict=True)
         ]
         try:
-            arguments.kernel.launch(host, *shape, *dense, shared_bytes=shared_bytes)
+            arguments.kernel.launch(host, *shape, *seen, shared_bytes=shared_bytes)
         except (launch.CompileError, KernelFault) as error:
-            raise explained(error, {FILE: self._source}) from None
-        for parameter, array, copy in zip(self._parameters, given, dense, strict=True):
+            raise explained(error, self._files) from None
+        for parameter, array, copy in zip(self._parameters, given, seen, strict=True):
             if parameter.name in self._written and copy is not array:
-                host.copy(array, copy)
+                _copy(host, array, copy)

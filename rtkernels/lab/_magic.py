@@ -2,27 +2,107 @@
 
 from __future__ import annotations
 
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
+from rtkernels.lab._cells import Cell, Shared
 from rtkernels.lab._display import ipython
 from rtkernels.lab._kernel import Kernel
-from rtkernels.lab._launcher import entries
+from rtkernels.lab._program import Program
+from rtkernels.lab._specialisations import NeedsArguments
+from rtkernels.runtime.errors import CompileError
+
+_TEMPLATE_NAME = re.compile(r"(?<!\S)[\w:]+<[^=]*?>(?!\S)")
+
+
+class _Defined(NamedTuple):
+    """A cell's kernels, by the Python names that they were given."""
+
+    cell: Cell
+    template_names: list[str]
+    source: str  # with what it took from other cells
+    kernels: dict[str, Kernel]
+
+
+def _kernels(cell: Cell, source: str, template_names: list[str]) -> dict[str, Kernel]:
+    program = Program(source, cell.macros)
+    chosen = {program.find(name).name: name for name in template_names}
+    bare_names = [declaration.bare_name for declaration in program.kernels]
+    kernels = {}
+    for declaration in program.kernels:
+        bare = declaration.bare_name
+        if bare not in cell.mentions and re.search(rf"\b{bare}\b", source):
+            continue  # another cell's, which shares a namespace with a helper
+        name = chosen.get(declaration.name, bare if bare_names.count(bare) == 1 else declaration.name)
+        try:
+            kernels[bare if bare_names.count(bare) == 1 else declaration.name.replace("::", "_")] = Kernel(
+                source, name, macros=cell.macros
+            )
+        except NeedsArguments as error:
+            print(f"{bare} is not defined. {error}, after %%cuda.")
+    if not kernels:
+        program.expect_to_compile()
+    return kernels
+
+
+class _Magic:
+    def __init__(self, shell: Any) -> None:
+        self._shell, self._shared = shell, Shared()
+        self._defined: list[_Defined] = []
+
+    def _define(self, cell: Cell, template_names: list[str]) -> _Defined:
+        source = self._shared.source_for(cell)
+        try:
+            kernels = _kernels(cell, source, template_names)
+        except CompileError as error:
+            if source == cell.source:
+                raise
+            try:  # perhaps it only shares a word with another cell, such as that one's macro N
+                kernels = _kernels(cell, cell.source, template_names)
+            except CompileError:
+                raise error from None
+        return _Defined(cell, template_names, source, kernels)
+
+    def _refreshed(self, old: _Defined) -> _Defined:
+        """Kernels follow an edit of their helpers, or they would silently go on running the old ones."""
+        bound = {name: x for name, x in old.kernels.items() if self._shell.user_ns.get(name) is x}
+        source = self._shared.source_for(old.cell) if bound else old.source
+        if _without_lines(source) == _without_lines(old.source):
+            return old._replace(kernels=bound)
+        try:
+            new = self._define(old.cell, old.template_names)
+        except (CompileError, TypeError, ValueError) as error:
+            print(f"Kept as before, since it no longer compiles: {', '.join(bound)}.\n{error}")
+            return old._replace(source=source, kernels=bound)
+        self._shell.push(kernels := {name: x for name, x in new.kernels.items() if name in bound})
+        print(f"Compiled again: {', '.join(kernels)}. A .function() made earlier is unchanged.")
+        return new._replace(kernels=kernels)
+
+    def cuda(self, line: str, cell: str) -> None:
+        """Compiles the cell, and defines a `lab.Kernel` for each `__global__` function, under its name.
+
+        It may use the functions, types and macros of other such cells. Its own macros, and the arguments of
+        its templates, follow the magic: `%%cuda TILE=32 T=float blur<5>`.
+        """
+        definitions = [word.partition("=") for word in _TEMPLATE_NAME.sub("", line).split()]
+        macros = {name: value if equals else 1 for name, equals, value in definitions}
+        source = f"\n{cell}"  # the magic's own line, so that errors count lines as the cell does
+        own = Cell(source, macros, f"cell{self._shell.execution_count}.cu")
+        defined = self._define(own, _TEMPLATE_NAME.findall(line))
+        self._shared.add(own)
+        self._shell.push(defined.kernels)
+        self._defined = [x for x in (*map(self._refreshed, self._defined), defined) if x.kernels]
+
+
+def _without_lines(source: str) -> list[str]:
+    """In any order, since running a cell again moves its declarations to the end."""
+    return sorted(re.split(r"(?m)^#line .*\n", source))
 
 
 def load_ipython_extension(shell: Any) -> None:
-    def cuda(line: str, cell: str) -> None:
-        """Compiles the cell, and defines a `lab.Kernel` for each `__global__` function, under its name.
-
-        Macros follow the magic: `%%cuda TILE=32 T=float`.
-        """
-        definitions = [word.partition("=") for word in line.split()]
-        macros = {name: value if equals else 1 for name, equals, value in definitions}
-        source = f"\n{cell}"  # the magic's own line, so that errors count lines as the cell does
-        # With no kernel at all, `Kernel` says so.
-        kernels = [Kernel(source, name, macros=macros) for name in entries(source) or [None]]  # type: ignore[list-item]
-        shell.push({kernel.name: kernel for kernel in kernels})
-
-    shell.register_magic_function(cuda, "cell", "cuda")
+    known = shell.find_cell_magic("cuda")
+    if not isinstance(getattr(known, "__self__", None), _Magic):  # or the cells so far would be forgotten
+        shell.register_magic_function(_Magic(shell).cuda, "cell", "cuda")
 
 
 def register_if_in_ipython() -> None:

@@ -12,7 +12,7 @@ import torch
 from rtkernels.lab._counts import HEADINGS, Counted
 from rtkernels.lab._display import Table, Tabular
 from rtkernels.lab._sources import MISSING_CRT, explained
-from rtkernels.runtime import cuda, emulator, nvrtc
+from rtkernels.runtime import emulator, nvrtc, toolkit
 from rtkernels.runtime.launch import CompileError, CudaKernel
 
 _reports: WeakKeyDictionary[CudaKernel, dict[int, nvrtc.Report]] = WeakKeyDictionary()
@@ -21,18 +21,28 @@ _reports: WeakKeyDictionary[CudaKernel, dict[int, nvrtc.Report]] = WeakKeyDictio
 @cache
 def has_nvrtc() -> bool:
     try:
-        cuda.load_cupy().cuda.nvrtc.getVersion()
-    except Exception:
+        nvrtc.version()
+    except toolkit.NoCompiler:
         return False
     return True
 
 
+def _own_architecture() -> int:
+    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
+    return 10 * major + minor
+
+
+def usual_architecture() -> int:
+    """That of a first compile. The CPU runs the same PTX, unless a newer GPU may need newer features."""
+    own = _own_architecture()
+    return max(emulator.Settings.architecture, own if own in nvrtc.architectures() else 0)
+
+
 def _architecture_number(architecture: int | str | None) -> int:
     if architecture is None:
-        major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
-        return 10 * major + minor
+        return _own_architecture()
     number = re.fullmatch(r"(?:sm_)?(\d+)", str(architecture))
-    known = cuda.load_cupy().cuda.nvrtc.getSupportedArchs()
+    known = nvrtc.architectures()
     if not number or int(number[1]) not in known:
         raise ValueError(f"architecture is {architecture!r}; this NVRTC has {', '.join(map(str, known))}")
     return int(number[1])

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from rtkernels.lab._launcher import Arguments, Launcher, integers
+from rtkernels.lab._launcher import Arguments, Launcher, dimensions, integers
+from rtkernels.lab._reach import blocks_to_cover
+from rtkernels.lab._sized import Sized, plain_sizes
 from rtkernels.ops.checks import Description
 from rtkernels.ops.declaration import Operator
 from rtkernels.runtime.arrays import Array
@@ -17,35 +19,34 @@ from rtkernels.torch.registration import register
 Rule = tuple[Any, list[str]]  # a constant or a function, and the names of the function's arguments
 
 
-class _Sized(NamedTuple):
-    """What a rule sees of an array, whichever library it is from."""
-
-    shape: tuple[int, ...]
-    size: int
-
-
-def _sized(shape: Sequence[int]) -> _Sized:
-    return _Sized(tuple(shape), math.prod(shape))
-
-
 def _apply(rule: Rule, values: Mapping[str, Any]) -> Any:
     function, seen = rule[0], [values[name] for name in rule[1]]
     if not callable(function):
         return function
     try:
-        return function(*seen)
+        return plain_sizes(function(*seen))
     except (TypeError, AttributeError):
         # A compiler's symbolic sizes cannot do all that integers can. Using them as such fixes them.
-        return function(*[_sized([*map(int, x.shape)]) if isinstance(x, _Sized) else x for x in seen])
+        fixed = [Sized([*map(int, x.shape)]) if isinstance(x, Sized) else x for x in seen]
+    return plain_sizes(function(*fixed))
 
 
 class Ruled:
-    """`inputs` are the kernel's parameters that have no rule, then `extras`, which maps names to types."""
+    """`inputs` are the kernel's parameters that have no rule, then `extras`, which maps names to types.
+
+    `too_few` is what to do with a launch that has fewer threads than an output has elements. A backward
+    kernel's was chosen for other arrays, so it grows if the user left it to us, and is else refused.
+    """
 
     def __init__(
-        self, kernel: Launcher, rules: Mapping[str, Rule], launch: Sequence[Rule], extras: Mapping[str, str]
+        self,
+        kernel: Launcher,
+        rules: Mapping[str, Rule],
+        launch: Sequence[Rule],
+        extras: Mapping[str, str],
+        too_few: Literal["allow", "grow", "refuse"] = "allow",
     ) -> None:
-        self.kernel, self._rules, self._launch = kernel, rules, launch
+        self.kernel, self._rules, self._launch, self._too_few = kernel, rules, launch, too_few
         self.kinds = {
             p.name: "Tensor?" if p.pointer else "Scalar[]" if p.length else "Scalar"
             for p in kernel._parameters
@@ -59,7 +60,7 @@ class Ruled:
     def values(self, inputs: Sequence[Any]) -> dict[str, Any]:
         """Of every parameter, as rules see them. The inputs' arrays need only a shape."""
         values = {
-            name: _sized(x.shape) if kind == "Tensor?" and x is not None else x
+            name: Sized(x.shape) if kind == "Tensor?" and x is not None else x
             for (name, kind), x in zip(self.kinds.items(), inputs, strict=True)
         }
         for name, rule in self._rules.items():
@@ -67,7 +68,7 @@ class Ruled:
             if name in self.kernel._written:
                 if (shape := integers(values[name])) is None or any(size < 0 for size in shape):
                     raise ValueError(f"the rule for {name} gave {values[name]!r}; expected a shape")
-                values[name] = _sized(shape)
+                values[name] = Sized(shape)
         return values
 
     def launch_shape(self, values: Mapping[str, Any]) -> tuple[Any, Any, Any]:
@@ -87,17 +88,23 @@ class Ruled:
             if parameter.name in self._rules:
                 value, written = values[parameter.name], parameter.name in self.kernel._written
                 arguments.values[parameter.name] = (
-                    arguments.host.zeros(value.shape, str(parameter.dtype)) if written else value
+                    arguments.host.zeros(tuple(value.shape), str(parameter.dtype)) if written else value
                 )
-        self.kernel._launch(arguments, *self.launch_shape(values))
+        blocks, threads, shared_bytes = self.launch_shape(values)
+        if self._too_few != "allow":
+            outputs = {name: arguments.values[name] for name in self.kernel._written}
+            shape = dimensions("blocks", blocks), dimensions("threads", threads)
+            blocks = blocks_to_cover(arguments.kernel, outputs, *shape, may_grow=self._too_few == "grow")
+        self.kernel._launch(arguments, blocks, threads, shared_bytes)
         return arguments
 
     def _infer(self, inputs: Sequence[Any]) -> Any:
-        values, given = self.values(inputs), dict(zip(self.inputs, inputs, strict=True))
+        values, given = self.values(inputs), zip(self.inputs, inputs, strict=True)
+        dtypes = {name: x.dtype for name, x in given if isinstance(x, Description)}
         device = next(x.device for x in inputs if isinstance(x, Description))
         results = [
-            Description(values[p.name].shape, str(p.dtype), device)
-            for p in self.kernel._specialised_for(given).parameters
+            Description(tuple(values[p.name].shape), str(p.dtype), device)
+            for p in self.kernel._specialisations.for_arrays(dtypes).parameters
             if p.name in self.kernel._written
         ]
         return results[0] if len(results) == 1 else results
@@ -115,7 +122,7 @@ class Ruled:
         # Rules are Python, which no program can carry. With a random name, none finds another kernel.
         fields = [(self.labels[name], Annotated[Any, kind]) for name, kind in self.kinds.items()]
         operator = Operator(
-            f"lab_{self.kernel.name}_{os.urandom(8).hex()}",
+            re.sub(r"\W", "_", f"lab_{self.kernel.name}_{os.urandom(8).hex()}", flags=re.ASCII),
             NamedTuple("Inputs", fields),  # type: ignore[arg-type]
             self._infer,
             returns="Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})",

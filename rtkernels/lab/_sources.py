@@ -50,6 +50,21 @@ def source(file: str) -> Source:
     raise ValueError(f"there is no source {file!r}; expected one of {', '.join(known)}")
 
 
+def by_file(text: str, file: str) -> dict[str, str]:
+    """The files that a text's `#line` directives say it is made of, with blanks for missing lines."""
+    found: dict[str, dict[int, str]] = {}
+    number = 1
+    for line in text.split("\n"):
+        if directive := re.fullmatch(r'#line (\d{1,6}) "(.*)"', line):
+            number, file = int(directive[1]), directive[2]
+        else:
+            found.setdefault(file, {})[number] = line
+            number += 1
+    return {
+        name: "\n".join(lines.get(n, "") for n in range(1, max(lines) + 1)) for name, lines in found.items()
+    }
+
+
 def _quoted(file: str, line: int, edited: Mapping[str, str]) -> str:
     known = file in edited or file in files.paths()
     lines = (edited[file] if file in edited else files.read(file)).split("\n") if known else []
@@ -71,7 +86,7 @@ def _compile_message(log: str, edited: Mapping[str, str]) -> str:
     return "\n".join(parts) or log
 
 
-def explained(error: RuntimeError, edited: Mapping[str, str]) -> RuntimeError:
+def explained(error: RuntimeError, edited: Mapping[str, str], opening: str = "") -> RuntimeError:
     """A `CompileError` or `KernelFault` again, quoting the user's line. `edited` are the user's files."""
     message = str(error)
     if isinstance(error, Unsupported):
@@ -82,7 +97,7 @@ def explained(error: RuntimeError, edited: Mapping[str, str]) -> RuntimeError:
         message = _compile_message(message, edited)
     elif places := _places(message):
         message += _quoted(*min(places, key=lambda place: place[0] not in edited), edited)
-    again = type(error)(message)
+    again = type(error)(message := opening + message)
     # IPython shows this in place of a traceback through our own frames.
     vars(again)["_render_traceback_"] = partial(list, [f"{type(error).__name__}: {message}"])
     return again

@@ -14,6 +14,7 @@ from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.launch import CompileError, CudaKernel
 
 # Statuses of CUDA's driver and runtime.
+_INVALID_VALUE = 1
 _NO_MEMORY = 2
 _NO_CODE_FOR_GPU = 209
 _OLD_DRIVER = (35, 36, 200, 222, 803, 804)
@@ -118,7 +119,10 @@ def _stream(pointer: int) -> Any:
 
 
 def _compile(kernel: CudaKernel) -> Any:
-    return load_cupy().RawModule(code=kernel.text, options=compiler_options()).get_function(kernel.entry)
+    module = load_cupy().RawModule(
+        code=kernel.text, options=compiler_options(), name_expressions=kernel.names or None
+    )
+    return module.get_function(kernel.names[0] if kernel.names else kernel.entry)
 
 
 def load(kernel: CudaKernel, device: str) -> tuple[Any, int]:
@@ -132,6 +136,24 @@ def load(kernel: CudaKernel, device: str) -> tuple[Any, int]:
         raise _explained(error) from None
 
 
+def _allow_shared(kernel: CudaKernel, device: str, function: Any, shared_bytes: int) -> None:
+    """Beyond 48 KB a function must opt in. Its limit only rises, since earlier launches may be replayed."""
+    driver = load_cupy().cuda.driver
+    limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    try:
+        with _on(device):
+            if shared_bytes > driver.funcGetAttribute(limit, function.ptr):
+                driver.funcSetAttribute(function.ptr, limit, shared_bytes)
+    except driver.CUDADriverError as error:
+        if error.status != _INVALID_VALUE:
+            raise _explained(error) from None
+        most = _on(device).attributes["MaxSharedMemoryPerBlockOptin"]
+        raise ValueError(
+            f"{kernel.entry}: shared_bytes is {shared_bytes}, but this GPU gives a block {most} bytes, "
+            "static shared memory included"
+        ) from None
+
+
 def launcher(
     kernel: CudaKernel, device: str, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int
 ) -> Callable[..., None]:
@@ -139,6 +161,8 @@ def launcher(
     if device not in kernel.compiled:
         kernel.compiled.setdefault(device, load(kernel, device))
     (function, context), driver = kernel.compiled[device], load_cupy().cuda.driver
+    if shared_bytes > kernel.shared_bytes_unasked:
+        _allow_shared(kernel, device, function, shared_bytes)
     launch = partial(driver.launchKernel, function.ptr, *grid, *block, shared_bytes)
     current_context = driver.ctxGetCurrent
 

@@ -25,6 +25,7 @@ class Settings:
     architecture: int = 90  # decides __CUDA_ARCH__
     order: int = 0  # of blocks and threads: 0 ascending, 1 descending, any other a shuffle
     patience: int = 1 << 28  # turns of one block's loops, before they count as endless
+    always_checked: bool = False  # the backend "translator" too, as in a function that `lab.check` is given
 
 
 class Counts(NamedTuple):
@@ -50,7 +51,7 @@ _watching = _Watching()
 
 
 @contextmanager
-def settings(**changes: int) -> Iterator[None]:
+def settings(**changes: Any) -> Iterator[None]:
     """Change `Settings` fields for the whole process, within the block."""
     global _settings
     outer, _settings = _settings, replace(_settings, **changes)
@@ -137,11 +138,12 @@ def launcher(
         if _watching.launches is not None:
             _watching.launches.append((kernel, block))
             return
-        program, symbol = _program(kernel, checked)
+        checking = checked or _settings.always_checked
+        program, symbol = _program(kernel, checking)
         kernel.staging.pack_into(kernel.staging.memory, 0, *values)
         regions = [Region(values[i] + first, values[i] + end, *rest) for i, first, end, *rest in spans]
         launch = symbol, grid, block, shared_bytes, ctypes.addressof(kernel.staging.memory), regions
-        if not checked:
+        if not checking:
             program.launch(*launch, threads=threads, label=kernel.entry)
             return
         with checks_for(kernel.entry) as checks:

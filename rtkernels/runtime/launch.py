@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from rtkernels.runtime import nvrtc, source
 from rtkernels.runtime.arrays import Shape
 from rtkernels.runtime.errors import CompileError as CompileError
-from rtkernels.runtime.parameters import Staging, checker
+from rtkernels.runtime.parameters import Staging, checker, codes
 from rtkernels.runtime.route import BUILT_IN, Overrides
 
 Dimensions = int | tuple[int, ...]
@@ -43,8 +43,9 @@ class _lazy(cached_property[Any]):
 class CudaKernel:
     """One specialisation of one kernel, compiled when first launched on a device."""
 
-    # The C++ name that selects it, such as "k<5>", for NVRTC to instantiate. None for an `extern "C"` kernel.
+    # The C++ name that selects it, such as "k<5>", for NVRTC to instantiate. Ours are `extern "C"`.
     names: tuple[str, ...] = ()
+    shared_bytes_unasked = 48 << 10  # the dynamic shared memory that it is sure to get with no opt-in
 
     def __init__(
         self, file: str, entry: str, macros: Mapping[str, object], variant: Overrides = BUILT_IN
@@ -65,7 +66,7 @@ class CudaKernel:
     @_lazy
     def pointers(self) -> list[source.Parameter | None]:
         """For each element that `staging.pack_into` takes, the parameter whose pointer it is, if any."""
-        return [p if p.pointer else None for p in self.parameters for _ in range(p.length or 1)]
+        return [p if code == "P" else None for p in self.parameters for code in codes(p)]
 
     def ptx(self, architecture: int, flush: bool = False) -> nvrtc.Compiled:
         """With the source's line numbers, by way of the disk. `flush` makes subnormal floats zero."""

@@ -37,14 +37,6 @@ _DTYPES = {c_type: dtype for dtype, c_type in C_TYPES.items()} | {
     "size_t": "uint64",
 }
 _DTYPES |= {f"{dtype}_t": dtype for dtype in C_TYPES if "int" in dtype}
-# A pointer to one of these takes an array of its elements. By name: their dtype, and how many align together.
-_VECTORS = dict.fromkeys(("half2", "__half2"), ("float16", 2))
-_VECTORS |= dict.fromkeys(("nv_bfloat162", "__nv_bfloat162"), ("bfloat16", 2))
-_VECTORS |= {
-    f"{name}{count}": (dtype, count)
-    for name, dtype in {"float": "float32", "int": "int32", "uint": "uint32", "uchar": "uint8"}.items()
-    for count in (2, 4)
-} | {"double2": ("float64", 2)}
 _INCLUDE = re.compile(r'\s*#\s*include\s+"([^"]+)"')
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _ALIAS = re.compile(r"\busing\s+(\w+)\s*=\s*([\w ]+);|\btypedef\s+([\w ]+?)\s+(\w+)\s*;")
@@ -100,11 +92,15 @@ class Parameter(NamedTuple):
     dtype: str | None  # None for void*
     pointer: bool
     const: bool
-    length: int | None  # of a List<T, N>, which is passed by value
-    vector: int = 1  # of a pointer: the elements in the type that it points to
+    length: int | None  # of a List<T, N> or a vector such as float3, which is passed by value
+    alignment: int = 1  # in bytes, of the value or of what is pointed to, where an element's is too little
+    other_dtype: str | None = None  # that a pointer takes too
+    rank: int | None = None  # of a PackedTensorAccessor: a pointer, then as many sizes and strides
+    index_dtype: str = "int64"  # of those sizes and strides
 
 
 def signature(text: str, entry: str, macros: Mapping[str, object]) -> tuple[Parameter, ...]:
+    """For our own kernels, which are declared plainly. The lab asks the compiler about a user's."""
     code = _COMMENT.sub(" ", text)
     found = re.search(rf'extern\s+"C"[^;]*?__global__[^;{{]*?\b{re.escape(entry)}\s*\(([^)]*)\)', code)
     if not found:
@@ -127,13 +123,13 @@ def signature(text: str, entry: str, macros: Mapping[str, object]) -> tuple[Para
         kind = as_list[1] if as_list else kind
         words = re.findall(r"\w+", kind.partition("*")[0])
         c_type = expand(" ".join(word for word in words if word not in ("const", "volatile", "std")))
-        dtype, vector = _VECTORS[c_type] if "*" in kind and c_type in _VECTORS else (_DTYPES.get(c_type), 1)
+        dtype = _DTYPES.get(c_type)
         if kind.count("*") > 1 or (dtype is None and c_type != "void"):
             raise TypeError(
                 f"{entry}: cannot pass `{declaration.strip()}`; expected a number or a pointer to numbers"
             )
         length = int(expand(as_list[2])) if as_list else None
-        return Parameter(name, dtype, "*" in kind, "const" in words, length, vector)
+        return Parameter(name, dtype, "*" in kind, "const" in words, length)
 
     declarations = re.split(r",(?![^<]*>)", found[1])
     return tuple(parse(d) for d in declarations if d.strip() not in ("", "void"))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ import rtkernels
 from rtkernels.runtime import emulator
 from rtkernels.runtime.errors import Unsupported
 from rtkernels.torch import memory, replay
-from rtkernels.verify.calls import Call, listed
+from rtkernels.verify.calls import Call, Key, incoming_gradient, listed
 from rtkernels.verify.cases import Case
+from rtkernels.verify.differences import Differences
 from rtkernels.verify.records import record_of
 
 Problem = tuple[str, str]  # a failure's kind and message
@@ -56,7 +58,7 @@ class Failure:
 
 
 @contextmanager
-def _conditions(case: Case, backend: str) -> Iterator[None]:
+def _conditions(case: Case, backend: str, always_checked: bool) -> Iterator[None]:
     allocate, mode = memory.allocate, torch.get_deterministic_debug_mode()
 
     def poisoned(*arguments: Any) -> Any:
@@ -71,7 +73,9 @@ def _conditions(case: Case, backend: str) -> Iterator[None]:
     try:
         with (
             rtkernels.backend("emulator" if backend == "emulator" else "auto"),
-            emulator.settings(architecture=case.architecture, order=case.order),
+            emulator.settings(
+                architecture=case.architecture, order=case.order, always_checked=always_checked
+            ),
         ):
             yield
     finally:
@@ -91,7 +95,11 @@ def _placed(call: Call, case: Case, backend: str) -> Call:
 
 def results(call: Call, function: Callable[..., Any] | None = None) -> list[Tensor]:
     """The outputs, then the gradients of the differentiable arguments, on the CPU."""
-    return [torch.as_tensor(x).detach().cpu() for x in listed(call.runner(True, function)())]
+    return [_real(torch.as_tensor(x).detach().cpu()) for x in listed(call.runner(True, function)())]
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def oracle(call: Call, reference: Callable[..., Any] | None = None) -> list[Tensor]:
@@ -99,13 +107,24 @@ def oracle(call: Call, reference: Callable[..., Any] | None = None) -> list[Tens
         return results(call.on("cpu").map(Tensor.double), reference)
 
 
+def _argument_names(call: Call, function: Any) -> dict[Key, str]:
+    """By position. `Function.apply`, a module and a function in C do not tell theirs."""
+    names: dict[Key, str] = {
+        key: key if isinstance(key, str) else f"argument {key}" for key in call.arguments
+    }
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(getattr(rtkernels, call.function, function)).parameters.values()
+        names |= dict(enumerate(p.name for p in takewhile(lambda p: p.kind < p.VAR_POSITIONAL, parameters)))
+    return names
+
+
 def _names(call: Call, function: Callable[..., Any] | None, count: int) -> list[str]:
-    names = list(inspect.signature(getattr(rtkernels, call.function, function)).parameters)  # type: ignore[arg-type]
+    names = _argument_names(call, function)
     gradients = []
     for key, argument in call.arguments.items():
         if key in call.differentiable:
             levels = [f"[{i}]" for i in range(len(argument))] if isinstance(argument, list) else [""]
-            gradients += [f"the gradient of {key if isinstance(key, str) else names[key]}{i}" for i in levels]
+            gradients += [f"the gradient of {names[key]}{i}" for i in levels]
     outputs = count - len(gradients)
     return [*(["the output"] if outputs == 1 else [f"output {i}" for i in range(outputs)]), *gradients]
 
@@ -153,20 +172,25 @@ class Verifier:
     tolerance: float | None = None
     repeats: bool = False  # also makes the second call, which is recorded, and the third, which is replayed
     answers: dict[Case, list[Tensor]] | None = None  # keeps the reference's, for cases that come again
+    always_checked: bool = False  # CUDA source that the function launches on the CPU runs in the emulator
+
+    def _expected(self, case: Case, call: Call) -> list[Tensor]:
+        if self.answers is None:
+            return oracle(call, self.reference)
+        if case not in self.answers:
+            self.answers[case] = oracle(call, self.reference)
+        return self.answers[case]
 
     def run(self, case: Case) -> Failure | None:
         """An error in the reference is raised; one in the function is a failure."""
         original = case.call()
-        if self.answers is None:
-            expected = oracle(original, self.reference)
-        elif not (expected := self.answers.get(case, [])):
-            expected = self.answers[case] = oracle(original, self.reference)
+        expected = self._expected(case, original)
         if self.repeats:
             replay.forget()
         remarks = _REPEATS if self.repeats else _REPEATS[:1]
         for remark, call in [(remark, _placed(original, case, self.backend)) for remark in remarks]:
             try:
-                with _conditions(case, self.backend):
+                with _conditions(case, self.backend, self.always_checked):
                     found = results(call, self.function)
             except emulator.KernelFault as fault:
                 kind = next((kind for words, kind in _FAULTS.items() if words in str(fault)), "crash")
@@ -220,3 +244,49 @@ class Verifier:
     def first_failure(self, cases: Iterable[Case]) -> Failure | None:
         failure = next(filter(None, map(self.run, cases)), None)
         return failure and self.shrink(failure)
+
+
+class SelfVerifier(Verifier):
+    """For a function with no reference. Its values are taken on trust, and its gradients must fit them."""
+
+    def _expected(self, case: Case, call: Call) -> list[Tensor]:
+        return []
+
+    def _difference(
+        self, case: Case, call: Call, found: list[Tensor], expected: list[Tensor]
+    ) -> Problem | None:
+        if self.answers is not None:
+            self.answers[case] = found
+        names = _names(call, self.function, len(found))
+        for name, ours in zip(names, found, strict=True):
+            if ours.is_floating_point() and (ours.view(_BITS[ours.element_size()]) == -1).any():
+                return _explain(name, ours, ours, ours.isnan())
+        leaves = call.tensors(call.differentiable)
+        pairs = zip(names[::-1], leaves[::-1], found[::-1], strict=False) if leaves else ()
+        for name, leaf, gradient in reversed([*pairs]):
+            differences = self._differences(call, leaf) if leaf.numel() else None
+            if differences and (wrong := differences.mismatch(gradient, self.tolerance)):
+                numbers = f"is {wrong.found:.6g} at {list(wrong.position)}"
+                return "wrong gradient", f"{name} {numbers}; finite differences give {wrong.expected:.4g}"
+        return None
+
+    def _differences(self, call: Call, leaf: Tensor) -> Differences | None:
+        """Weighs the outputs as `Call.runner` did. Faults were looked for already, so this runs unchecked."""
+        device = "cuda" if self.backend == "cuda" else "cpu"
+        with torch.enable_grad():
+            tracked = listed(call.on(device).tracked().run(self.function))
+        ends = {at: x.detach().cpu() for at, x in enumerate(tracked) if getattr(x, "requires_grad", False)}
+        if not sum(x.numel() for x in ends.values()):
+            return None
+
+        def flat(tensors: Iterable[Tensor]) -> Tensor:
+            return torch.cat([_real(x.detach().cpu()).flatten().double() for x in tensors])
+
+        def outputs(moved: Tensor) -> Tensor:
+            given = listed(call.map(lambda x: moved if x is leaf else x).on(device).run(self.function))
+            return flat(given[at] for at in ends)
+
+        weights = flat(incoming_gradient(x, seed) for seed, x in enumerate(ends.values(), 1))
+        # A kernel on doubles may well compute in floats.
+        dtypes = torch.float32, leaf.dtype, *(x.dtype for x in ends.values())
+        return Differences(outputs, leaf.cpu(), weights, max(torch.finfo(dtype).eps for dtype in dtypes))

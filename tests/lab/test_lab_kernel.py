@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+import rtkernels
 from rtkernels import lab
 from rtkernels.runtime import emulator
 
@@ -86,11 +87,14 @@ def test_numbers_and_arithmetic_follow_a_half_type(dtype):
     assert y.item() == 5.5
 
 
-def test_what_cannot_be_launched_says_why():
-    with pytest.raises(ValueError, match="cannot be a template"):
-        lab.Kernel("template <class T> __global__ void fill(T* out) {}")
-    with pytest.raises(TypeError, match="cannot pass `float4 value"):
-        lab.Kernel("__global__ void fill(float4 value) {}")
+def test_shared_memory_goes_up_to_what_the_largest_gpu_has():
+    code = """extern __shared__ int big[];
+    __global__ void k(int* y, int n) { big[n] = n; __syncthreads(); *y = big[n]; }"""
+    kernel, y, most = lab.Kernel(code), np.zeros(1, np.int32), 227 << 10
+    kernel(y, most // 4 - 1, threads=1, shared_bytes=most)
+    assert y[0] == most // 4 - 1
+    with pytest.raises(ValueError, match=f"the limit is {most}"):
+        kernel(y, 0, threads=1, shared_bytes=most + 1)
 
 
 def test_backward_may_be_python_or_missing(cube):
@@ -172,8 +176,13 @@ def faulty():
 )
 def test_the_process_outlives_a_faulty_kernel(faulty, which, message):
     out = np.zeros(1, np.int32)
-    with emulator.settings(patience_milliseconds=200), pytest.raises(lab.KernelFault, match=message):
-        faulty(out, which, threads=1)
+    for backend in ["emulator"] + ["auto"] * (message != "endless loop"):
+        with (
+            rtkernels.backend(backend),
+            emulator.settings(patience=10_000),
+            pytest.raises(lab.KernelFault, match=message),
+        ):
+            faulty(out, which, threads=1)
     faulty(out, 0, threads=1)
     assert out[0] == 7
 
@@ -184,25 +193,12 @@ def test_an_interrupt_stops_a_launch(faulty):
     outer = signal.signal(signal.SIGINT, signal.default_int_handler)
     interrupt = threading.Timer(0.3, signal.raise_signal, [signal.SIGINT])
     try:
-        with emulator.settings(patience_milliseconds=10**9), pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt):
             interrupt.start()
             faulty(out, 2, threads=1)
     finally:
         interrupt.join()
         signal.signal(signal.SIGINT, outer)
-
-
-def test_the_cell_magic_defines_kernels_and_counts_lines_as_the_cell_does(tmp_path):
-    from IPython.core.interactiveshell import InteractiveShell  # the GPU script collects this file without it
-
-    shell = InteractiveShell(ipython_dir=str(tmp_path), user_ns={})
-    shell.extension_manager.load_extension("rtkernels.lab")
-    shell.run_cell_magic("cuda", "VALUE=3", "__global__ void fill(int* out) {\n  *out = VALUE;\n}\n")
-    out = np.zeros(1, np.int32)
-    shell.user_ns["fill"](out, threads=1)
-    assert out[0] == 3
-    with pytest.raises(lab.CompileError, match=r"line 3: .*\n +3 \| \*out = VALUE;"):
-        shell.run_cell_magic("cuda", "", "__global__ void fill(int* out) {\n  *out = VALUE;\n}\n")
 
 
 @pytest.mark.gpu

@@ -34,7 +34,7 @@ def stand_in(log, state):
         yield
         state.context = outer
 
-    def module(code, options):
+    def module(code, options, name_expressions):
         log.append(("compile", state.context))
         function = SimpleNamespace(ptr=state.context + 100)
         return SimpleNamespace(get_function=lambda name: SimpleNamespace(kernel=function))
@@ -184,3 +184,42 @@ def test_real_cupy_hands_the_driver_these_arguments(tmp_path):
     found = subprocess.check_output([sys.executable, script, library, SOURCE], env=environment, text=True)
     launch = "0x7f00f0000000 in 0x7f00c0000000 <<<5 2 1, 64 1 1, 48, 0x7f00dead0000>>>(1, 2.5, 7 -8 9, 0.1) 0"
     assert found.splitlines() == [launch] * 2
+
+
+def test_a_lab_kernel_is_found_by_its_cpp_name_and_opts_in_to_shared_memory(monkeypatch):
+    from rtkernels import lab
+
+    real, limits, names = cuda.load_cupy().cuda.driver, [40 << 10], []
+
+    class InvalidValue(RuntimeError):  # CuPy's own error needs a driver
+        status = 1
+
+    def set_limit(function, attribute, count):
+        assert (function, attribute) == (200, 8)  # MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if count > 99 << 10:
+            raise InvalidValue
+        limits.append(count)
+
+    def module(code, options, name_expressions):
+        names.extend(name_expressions)
+        return SimpleNamespace(get_function={names[0]: SimpleNamespace(kernel=SimpleNamespace(ptr=200))}.get)
+
+    class Device(contextlib.nullcontext):
+        attributes = property(lambda self: {"MaxSharedMemoryPerBlockOptin": 99 << 10})
+
+    cupy = stand_in([], SimpleNamespace(context=100))
+    cupy.RawModule, cupy.cuda.Device = module, Device
+    vars(cupy.cuda.driver).update(
+        CUDADriverError=InvalidValue,
+        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=real.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+        funcGetAttribute=lambda attribute, function: limits[-1],
+        funcSetAttribute=set_limit,
+    )
+    kernel = lab.Kernel("template <class T, int N> __global__ void k(T* y) {}", "k<5>")._specialisations.usual
+    monkeypatch.setattr(cuda, "load_cupy", lambda: cupy)
+    monkeypatch.setattr(cuda, "_index", lambda device: 0)
+    for kilobytes in (8, 44, 96, 64):
+        cuda.launcher(kernel, "cuda:0", (1, 1, 1), (1, 1, 1), kilobytes << 10)
+    assert names == ["k<float, 5>"] and limits == [40 << 10, 44 << 10, 96 << 10]
+    with pytest.raises(ValueError, match="this GPU gives a block 101376 bytes"):
+        cuda.launcher(kernel, "cuda:0", (1, 1, 1), (1, 1, 1), 100 << 10)

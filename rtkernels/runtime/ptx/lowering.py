@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rtkernels.runtime.ptx import instructions
+from rtkernels.runtime.ptx import coverage, instructions
 from rtkernels.runtime.ptx.context import Context, field
 from rtkernels.runtime.ptx.flow import Block
 from rtkernels.runtime.ptx.instructions.together import prepare_stop
@@ -24,6 +24,7 @@ class Lowering(Thread):
         waited_at = {other for block in body.blocks for other in self._waiting_in(block)}
         self._waiting = {block: code.slot("i32", first=0) for block in body.blocks if block in waited_at}
         self._saved: dict[Block, int] = {}
+        self._covered = coverage.lines_by_block(body.blocks) if self.mode.checked else {}
 
     def _waiting_in(self, block: Block) -> list[Block]:
         return sorted(self.body.lanes.waiting[block], key=lambda each: each.index) if self.body.lanes else []
@@ -64,10 +65,9 @@ class Lowering(Thread):
         if self.width:
             self.active = self._active.get()
         if self.mode.checked and block.instructions:
-            places = {place for each in block.instructions if each.place for place in each.place.chain()}
             flag = field(self.launch, LAUNCH, "covered").load("ptr").at(len(self.context.lines))
             flag.store(code.constant(1, "i8"))
-            self.context.lines.append(sorted(places))
+            self.context.lines.append(self._covered[block])
         for instruction in block.instructions:
             instructions.lower(self, instruction)
         self.place = block.place
