@@ -37,6 +37,10 @@ def _users_lines(kernel: CudaKernel) -> dict[tuple[str, int], Line]:
     return found
 
 
+def _content(changes: Overrides) -> tuple[Any, ...]:
+    return changes.sources, {name: str(x) for name, x in changes.macros.items()}, changes.tuning
+
+
 class Coverage:
     def __init__(self) -> None:
         self._launched: dict[Overrides, set[str]] = {}  # the texts of the kernels, by the changes in force
@@ -46,7 +50,9 @@ class Coverage:
         self.has_results = False  # a case has passed whose output is not empty
 
     def expect(self, changes: Overrides) -> set[str]:
-        return self._launched.setdefault(changes, set())
+        """Equal variants share a route, so a launch may come with an earlier one's equal changes."""
+        equal = (known for known in self._launched if _content(known) == _content(changes))
+        return self._launched.setdefault(next(equal, changes), set())
 
     def expect_call(self, name: str, function: Callable[..., Any] | None) -> Callable[..., Any] | None:
         """The function again, made to tell when it has run."""

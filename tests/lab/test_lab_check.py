@@ -99,6 +99,13 @@ def test_samples_on_pixel_centres_are_not_mistaken_for_faults():
     assert report, report
 
 
+def test_a_variant_that_is_made_again_passes_again():
+    source = before_the_store("__syncwarp();")
+    for _ in range(2):
+        report = lab.check(lab.Variant(rtkernels.ms_deform_attn, source), inputs=ATTENTION.call())
+        assert report, report
+
+
 def test_a_report_escapes_its_text():
     report = lab.check(lab.Variant("ms_deform_attn", name="<b>"), inputs=ATTENTION.call())
     assert "&lt;b&gt; passes" in report._repr_html_()
