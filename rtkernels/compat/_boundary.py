@@ -31,7 +31,7 @@ def logged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def extension_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _extension_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """`logged`, and opaque to torch.compile as a compiled function is.
 
     Tracers and exporters see into it if it is `recordable`, and otherwise get an error.
@@ -53,7 +53,7 @@ def extension_function(name: str, function: Callable[..., Any]) -> Callable[...,
 def offer(module: ModuleType, *functions: Callable[..., Any], **renamed: Callable[..., Any]) -> None:
     """Makes these the functions of an extension."""
     for name, function in ({function.__name__: function for function in functions} | renamed).items():
-        setattr(module, name, extension_function(f"{module.__name__}.{name}", function))
+        setattr(module, name, _extension_function(f"{module.__name__}.{name}", function))
 
 
 def replacing(**functions: Callable[..., Any]) -> Callable[[ModuleType], None]:

@@ -54,20 +54,11 @@ def roi_align_rotated_backward(
     width: int,
     sampling_ratio: int,
 ) -> Tensor:
-    from rtkernels import ext
-
     grad_input = grad.new_empty(batch_size, channels, height, width)
-    ext.roi_align_rotated_backward(
-        grad,
-        _in_radians(rois),
-        grad_input,
-        pooled_height=pooled_height,
-        pooled_width=pooled_width,
-        spatial_scale=spatial_scale,
-        sampling_ratio=max(sampling_ratio, 0),
-        aligned=True,
-        clockwise=False,
-    )
+    settings = pooled_height, pooled_width, spatial_scale, max(sampling_ratio, 0)
+    from rtkernels.ext import roi_align_rotated_backward as backward
+
+    backward(grad, _in_radians(rois), grad_input, *settings, aligned=True, clockwise=False)
     return grad_input
 
 

@@ -16,26 +16,19 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from rtkernels.compat import _deformable
+from rtkernels.compat import _import_hooks as hooks
 from rtkernels.compat._dota import find_polyiou
-from rtkernels.compat._import_hooks import (
-    HookedLoader,
-    Step,
-    find_elsewhere,
-    is_stand_in,
-    lazy,
-    loaded,
-    made,
-    stand_in_spec,
-)
-from rtkernels.compat._loans import loan_for, with_loan
+from rtkernels.compat._import_hooks import Step, is_stand_in, lazy, stand_in_spec
+from rtkernels.compat._loans import dcn_v2_extension, loan_for
 
 _EXTENSIONS = {
-    **_deformable.EXTENSIONS,
+    "DCNv3": lazy("_deformable.internimage", "fill_v3"),
+    "DCNv4.ext": lazy("_deformable.internimage", "fill_v4"),
     "mmcv._ext": lazy("_mmcv", "fill_extension"),
     "MultiScaleDeformableAttention": lazy("_research", "fill_extension"),
     "groundingdino._C": lazy("_research", "fill_extension"),
 }
+_SPARSE4D = lazy("_deformable.sparse4d", "fill_extension")  # in whichever package it is copied to
 _MENDED = {
     "mmengine.runner.checkpoint": lazy("_openmmlab", "allow_checkpoint_data"),
     "mmcv.runner.checkpoint": lazy("_openmmlab", "allow_checkpoint_data"),
@@ -82,24 +75,34 @@ class _Finder:
     ) -> ModuleSpec | None:
         if getattr(self._asking, "name", None) == name:
             return None
-        if name in _EXTENSIONS:
-            real = None if self.force else self._find_real(name, path)
-            return real or stand_in_spec(name, _EXTENSIONS[name])
-        if name.rpartition(".")[2] == "polyiou":
+        last = name.rpartition(".")[2]
+        if fill := _SPARSE4D if last == "deformable_aggregation_ext" else _EXTENSIONS.get(name):
+            return (None if self.force else self._find_real(name, path)) or stand_in_spec(name, fill)
+        if last == "polyiou":
             return find_polyiou(name, path, self.force)
+        if last.startswith("dcn_v2"):
+            return self._find_dcn_v2(name, path)
         if name == "detectron2._C" or name.endswith(".detectron2._C"):
             if self.force:
                 raise ModuleNotFoundError(
                     f"{name} is hidden by rtkernels.compat.install(force=True)", name=name
                 )
             return self._hooked(name, path, before=_withdraw_detectron2)
-        if name == "detectron2.evaluation.fast_eval_api" and not loaded("detectron2._C"):
+        if name == "detectron2.evaluation.fast_eval_api" and not hooks.loaded("detectron2._C"):
             return stand_in_spec(name, _evaluate_with_pycocotools)
         if loan := loan_for(name):
-            return with_loan(self._find_real(name, path), loan, self.force)
-        if step := self.step_after(name):
-            return self._hooked(name, path, after=step)
-        return _deformable.find_spec(name, lambda: self._find_real(name, path), self.force)
+            return self._hooked(name, path, around=lambda module: loan(module, self.force))
+        return self._hooked(name, path, after=step) if (step := self.step_after(name)) else None
+
+    def _find_dcn_v2(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        """The name is also that of a recommender model, so a file is told by what it calls."""
+        source = hooks.source_of(real := self._find_real(name, path))
+        if "dcn_v2_forward" in source:
+            return self._hooked(name, path, around=lambda module: dcn_v2_extension(module, self.force))
+        # FairMOT expects it installed, and CenterNet's own copy needs an autograd that torch has dropped.
+        if (name == "dcn_v2" and not real) or "dcn_v2_func import" in source:
+            return stand_in_spec(name, lazy("_deformable.dcnv2", "fill_module"))
+        return real
 
     def step_after(self, name: str) -> Step | None:
         """What to do to this module once it has loaded. Every step can be repeated."""
@@ -116,21 +119,19 @@ class _Finder:
         return _MENDED.get(name)
 
     def _register_detectron2(self, torch: ModuleType) -> None:
-        from rtkernels.compat import _detectron2
-
-        _detectron2.register(force=self.force)
+        importlib.import_module("rtkernels.compat._detectron2").register(force=self.force)
 
     def _find_real(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         self._asking.name = name
         try:
-            return find_elsewhere(name, path, self)
+            return hooks.find_elsewhere(name, path, self)
         finally:
             self._asking.name = None
 
     def _hooked(self, name: str, path: Sequence[str] | None, **steps: Any) -> ModuleSpec | None:
         spec = self._find_real(name, path)
         if spec and spec.loader:
-            spec.loader = HookedLoader(spec.loader, **steps)  # type: ignore[assignment]
+            spec.loader = hooks.HookedLoader(spec.loader, **steps)  # type: ignore[assignment]
         return spec
 
 
@@ -147,7 +148,7 @@ def _displace(name: str) -> None:
     real = sys.modules.get(name)
     if real is None or is_stand_in(real):
         return
-    sys.modules[name] = ours = made(name, _EXTENSIONS[name])
+    sys.modules[name] = ours = hooks.made(name, _EXTENSIONS[name])
     for module in list(sys.modules.values()):
         # Not vars(): that would wake the modules that load on first touch.
         if issubclass(type(module), ModuleType):

@@ -8,11 +8,10 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from rtkernels.compat._import_hooks import HookedLoader, is_stand_in, lazy, loaded, made, source_of
+from rtkernels.compat._import_hooks import is_stand_in, lazy, loaded, made, source_of
 
 Loan = Callable[[ModuleType, bool], AbstractContextManager[None]]  # of the module, and `force`
 
@@ -66,10 +65,10 @@ def _detectron2_extension(module: ModuleType, force: bool) -> Iterator[None]:
     if not force and loaded("detectron2._C"):
         yield
         return
-    extension = made("detectron2._C", lazy("_deformable.detectron2", "fill_extension"))
+    extension = made("detectron2._C", lazy("_deformable.convolution", "fill_detectron2"))
     with _lent(vars(sys.modules["detectron2"]), "_C", extension):
         yield
-    lazy("_deformable.detectron2", "adjust")(module)
+    lazy("_deformable.convolution", "adjust_detectron2")(module)
 
 
 def dcn_v2_extension(module: ModuleType, force: bool) -> AbstractContextManager[None]:
@@ -90,9 +89,3 @@ _LOANS: dict[str, Loan] = {  # by how the module's name ends
 
 def loan_for(name: str) -> Loan | None:
     return next((loan for ending, loan in _LOANS.items() if f".{name}".endswith(ending)), None)
-
-
-def with_loan(spec: ModuleSpec | None, loan: Loan, force: bool) -> ModuleSpec | None:
-    if spec and spec.loader:
-        spec.loader = HookedLoader(spec.loader, around=lambda module: loan(module, force))  # type: ignore[assignment]
-    return spec

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from rtkernels import ext
 from rtkernels.compat import _mmcv_ops
-from rtkernels.compat._boundary import extension_function, logged
-from rtkernels.compat._import_hooks import is_stand_in
+from rtkernels.compat._boundary import offer, replacing
 from rtkernels.compat._mmcv_missing import missing_function, warn_when_built
 from rtkernels.compat._patching.sampling import attend
+
+_BUILD_INFO = "get_compiler_version", "get_compiling_cuda_version"
 
 
 def fill_extension(module: ModuleType) -> None:
@@ -24,11 +25,11 @@ def fill_extension(module: ModuleType) -> None:
     def look_up(name: str) -> Callable[..., Any]:
         if name.startswith("__"):
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-        function = extension_function(f"mmcv._ext.{name}", ours.get(name) or missing_function(name, ours))
-        setattr(module, name, function)
-        return function
+        offer(module, **{name: ours.get(name) or missing_function(name, ours)})
+        return getattr(module, name)
 
     vars(module)["__getattr__"] = look_up
+    vars(module).update(dict.fromkeys(_BUILD_INFO, lambda: "none (rtkernels)"))
 
 
 def _attention_function_forward(ctx: Any, *arguments: Any) -> Tensor:
@@ -38,13 +39,6 @@ def _attention_function_forward(ctx: Any, *arguments: Any) -> Tensor:
     *tensors, ctx.im2col_step = arguments
     ctx.save_for_backward(*tensors)
     return _ext.ms_deform_attn_forward(*tensors, im2col_step=ctx.im2col_step)
-
-
-def adjust_attention(module: ModuleType) -> None:
-    if is_stand_in(module.ext_module):
-        name = "multi_scale_deformable_attn_pytorch"
-        setattr(module, name, logged(name, attend))
-        module.MultiScaleDeformableAttnFunction.forward = staticmethod(_attention_function_forward)
 
 
 def _drop_symbolics(module: ModuleType) -> None:
@@ -58,7 +52,8 @@ def _drop_symbolics(module: ModuleType) -> None:
 def adjust(module: ModuleType) -> None:
     """The step after any module of `mmcv.ops` has loaded."""
     if module.__name__ == "mmcv.ops.multi_scale_deform_attn":
-        adjust_attention(module)
+        replacing(multi_scale_deformable_attn_pytorch=attend)(module)
+        module.MultiScaleDeformableAttnFunction.forward = staticmethod(_attention_function_forward)
     _drop_symbolics(module)
     for step in _mmcv_ops.adjustments(module.__name__):
         step(module)

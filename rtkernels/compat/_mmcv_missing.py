@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NoReturn
 
+from rtkernels.ext._missing import stand_in
+
 _NEXT_STEP = (
     "Choose a layer or setting that does without it, or replace mmcv-lite with a compiled mmcv, which "
     "install() leaves alone unless force=True. rtkernels' docs/moving-from-mmcv.md lists every operator."
@@ -33,17 +35,8 @@ _LAYERS = {
 
 
 def missing_function(name: str, available: Iterable[str]) -> Callable[..., NoReturn]:
-    def missing(*_args: Any, **_kwargs: Any) -> NoReturn:
-        operators = {each.split("_forward")[0].split("_backward")[0] for each in available} | {
-            "masked_conv2d"
-        }
-        raise NotImplementedError(
-            f"mmcv._ext.{name} is not implemented by rtkernels. {_NEXT_STEP} "
-            f"rtkernels has {', '.join(sorted(each for each in operators if not each.startswith('get_')))}."
-        )
-
-    missing.__name__ = missing.__qualname__ = name
-    return missing
+    operators = {each.split("_forward")[0].split("_backward")[0] for each in available} | {"masked_conv2d"}
+    return stand_in("mmcv._ext", name, sorted(operators), f"{_NEXT_STEP} ")
 
 
 def _warning_first(name: str, initialise: Callable[..., None]) -> Callable[..., None]:

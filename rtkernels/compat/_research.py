@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rtkernels import ext
-from rtkernels.compat._boundary import logged, offer, recordable
+from rtkernels.compat._boundary import offer, recordable, replacing
 from rtkernels.compat._import_hooks import is_stand_in, loaded
 from rtkernels.compat._patching.sampling import attend
 
@@ -37,8 +37,8 @@ def fill_extension(module: ModuleType) -> None:
 def adjust_groundingdino(module: ModuleType) -> None:
     """Send its CPU branch to our kernel, and mend a module that was imported before `install`."""
     if is_stand_in(extension := loaded("groundingdino._C")):
-        name = "multi_scale_deformable_attn_pytorch"
-        vars(module).update({"_C": extension, name: logged(name, attend)})
+        vars(module)["_C"] = extension
+        replacing(multi_scale_deformable_attn_pytorch=attend)(module)
 
 
 def _hold_bert(self: nn.Module, bert_model: Any) -> None:

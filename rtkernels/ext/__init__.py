@@ -9,10 +9,15 @@ from importlib.machinery import ModuleSpec as _ModuleSpec
 from importlib.util import module_from_spec as _module_from_spec
 from types import ModuleType as _ModuleType
 
-from rtkernels.ext._attention import ms_deform_attn_backward, ms_deform_attn_forward
-from rtkernels.ext._boxes import box_iou_rotated, nms_rotated
+from rtkernels.ext._functions import (
+    box_iou_rotated,
+    ms_deform_attn_backward,
+    ms_deform_attn_forward,
+    nms_rotated,
+    roi_align_rotated_backward,
+    roi_align_rotated_forward,
+)
 from rtkernels.ext._missing import stand_in as _stand_in
-from rtkernels.ext._roi_align import roi_align_rotated_backward, roi_align_rotated_forward
 
 # `load_ext` offers every function that is listed here.
 __all__ = [

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 
-def stand_in(extension: str, function: str, available: list[str]) -> Callable[..., NoReturn]:
+def stand_in(
+    extension: str, function: str, available: list[str], advice: str = ""
+) -> Callable[..., NoReturn]:
     def missing(*_args: Any, **_kwargs: Any) -> NoReturn:
-        raise NotImplementedError(
-            f"{extension}.{function} is not implemented by rtkernels, which has {', '.join(available)}"
-        )
+        lack = f"{extension}.{function} is not implemented by rtkernels."
+        raise NotImplementedError(f"{lack} {advice}It has {', '.join(available)}.")
 
     missing.__name__ = missing.__qualname__ = function
     return missing

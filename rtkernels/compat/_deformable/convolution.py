@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from rtkernels.arrays.recording import is_recording
-from rtkernels.compat._boundary import overwrite, recordable
+from rtkernels.compat._boundary import offer, overwrite, recordable, replacing
 from rtkernels.compat._composing import operator_gradients
 from rtkernels.ops.deform_conv import CONVOLVE, ConvolveArgs
 from rtkernels.ops.deform_conv.rules import make_steps, output_sides
@@ -226,3 +227,8 @@ FUNCTIONS = (
     modulated_deform_conv_forward,
     modulated_deform_conv_backward,
 )
+adjust_detectron2 = replacing(deform_conv=deform_conv, modulated_deform_conv=modulated_deform_conv)
+
+
+def fill_detectron2(module: ModuleType) -> None:
+    offer(module, *FUNCTIONS, deform_conv_backward_filter=deform_conv_backward_parameters)

@@ -120,7 +120,7 @@ UNPACKAGED = {
     name: made(name, lazy(f"_deformable.{file}", fill))
     for name, (file, fill) in {
         "DCNv4.ext": ("internimage", "fill_v4"),
-        "detectron2._C": ("detectron2", "fill_extension"),
+        "detectron2._C": ("convolution", "fill_detectron2"),
         "_ext": ("dcnv2", "fill_extension"),
         "deformable_aggregation_ext": ("sparse4d", "fill_extension"),
     }.items()
