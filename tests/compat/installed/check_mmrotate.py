@@ -29,7 +29,7 @@ def roi_stage(index=""):
     }
 
 
-ROTATED = ["nms_rotated", "box_iou_rotated"]
+ROTATED = ["box_iou_rotated"]  # `nms_rotated` is replaced in Python, above the extension.
 POOLED = [*ROTATED, "nms", "roi_align_rotated_forward", "roi_align_rotated_backward"]
 # name: (configuration, changes, the extension's functions that it must reach)
 DETECTORS = {
