@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 import rtkernels.arrays.binding as ndarrays
+from rtkernels.arrays.recording import recorded_last
 from rtkernels.arrays.untraced import run_while_tracing
 from rtkernels.ops import attention, boxes, deform_conv, polygons, roi_align
 from rtkernels.ops.arguments import Args
@@ -306,7 +307,7 @@ def nms_rotated(
     """
     binding, threshold = _binding(dets), make_threshold(iou_threshold)
     keep = binding.call(boxes.NMS, boxes.NmsArgs(dets, scores, threshold, labels, bool(clockwise)))
-    return binding.kept_rows(dets, scores, keep), keep
+    return binding.kept_rows(dets, scores, keep), recorded_last(keep)
 
 
 def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False) -> Tensor:
@@ -344,7 +345,7 @@ def nms_quadri(
     """
     binding, threshold = _binding(dets), make_threshold(iou_threshold)
     keep = binding.call(polygons.NMS, polygons.QuadriNmsArgs(dets, scores, threshold, labels))
-    return binding.kept_rows(dets, scores, keep), keep
+    return binding.kept_rows(dets, scores, keep), recorded_last(keep)
 
 
 # These four serve the stand-ins for mmcv, and are not public. ops/polygons says what they compute.

@@ -53,6 +53,16 @@ def overwrite(destination: Any, result: Any) -> None:
         destination.copy_(result)
 
 
+def recorded_last(result: Any) -> Any:
+    """For a second result that was computed before the first.
+
+    `dynamo=False` takes an autograd Function's results in the order they were computed, not returned.
+    """
+    if hasattr(result, "clone") and sys.modules["torch"].jit.is_tracing():
+        return result.clone()
+    return result
+
+
 def cannot_record(name: str) -> RuntimeError:
     return RuntimeError(
         f"rtkernels' {name} cannot be traced or exported: the program would keep this example's result "

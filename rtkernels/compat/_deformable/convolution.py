@@ -56,7 +56,8 @@ def _leading(field: Tensor, sides: Sequence[int]) -> Tensor:
     """DyHead passes the offsets and mask of a larger level, and mmcv reads each image's first elements."""
     if field.dim() != 4 or prod(field.shape[2:]) <= prod(sides):
         return field
-    return field.flatten(1)[:, : field.shape[1] * prod(sides)].reshape(field.shape[0], field.shape[1], *sides)
+    count = field.shape[1] * sides[0] * sides[1]  # `prod` starts with a `* 1`, which `recordable` forbids
+    return field.flatten(1)[:, :count].reshape(field.shape[0], field.shape[1], *sides)
 
 
 def modulated_deform_conv(
@@ -77,7 +78,7 @@ def modulated_deform_conv(
     """
     steps = make_steps(stride, padding, dilation)
     if mask is not None and input.dim() == weight.dim() == 4:
-        sides = output_sides(input.shape[2:], weight.shape[2:], *steps)
+        sides = output_sides(input.shape[2:], [int(side) for side in weight.shape[2:]], *steps)
         offset, mask = _leading(offset, sides), _leading(mask, sides)
     layer = Layer._make((*weight.shape[-2:], *steps[0], *steps[1], *steps[2], groups, deformable_groups))
     arguments = layer.arguments(input.type_as(offset), offset, weight, bias, mask)

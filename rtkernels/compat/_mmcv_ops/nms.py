@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import rtkernels
-from rtkernels.arrays.recording import cannot_record, is_recording
+from rtkernels.arrays.recording import cannot_record, is_recording, recorded_last
 from rtkernels.compat._boundary import recordable, replacing
 from rtkernels.compat._composing import torchvision_ops, widened
 from rtkernels.compat._mmcv_ops.overlaps import corners, rotated_boxes
@@ -60,7 +60,7 @@ def nms_quadri(
 
 
 def _kept(boxes: Tensor, kept_scores: Tensor, keep: Tensor) -> Kept:
-    return torch.cat([boxes[keep], kept_scores[:, None]], 1), keep
+    return torch.cat([boxes[keep], kept_scores[:, None]], 1), recorded_last(keep)
 
 
 def _nms_rotated(
@@ -105,6 +105,13 @@ def _class_by_class(suppress: Callable[..., Kept], boxes: Tensor, scores: Tensor
 
 
 def _adjust(module: ModuleType) -> None:
+    mmcv_nms = module.nms
+
+    @functools.wraps(mmcv_nms)
+    def upright_nms(*args: Any, **kwargs: Any) -> Kept:
+        dets, keep = mmcv_nms(*args, **kwargs)
+        return dets, recorded_last(keep)
+
     def batched_nms(
         boxes: Tensor,
         scores: Tensor,
@@ -131,6 +138,7 @@ def _adjust(module: ModuleType) -> None:
             dets, keep = dets[:most], keep[:most]
         return _kept(boxes, dets[:, -1].to(scores.dtype), keep)
 
+    vars(module)["nms"] = upright_nms
     replacing(nms_rotated=_nms_rotated, nms_quadri=_nms_quadri, batched_nms=batched_nms)(module)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -45,14 +46,17 @@ def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, ious: Tensor, mode_flag: in
 
 
 def _upright(first: Tensor, second: Tensor, mode: int, offset: int) -> Tensor:
+    def side(low: Tensor, high: Tensor) -> Tensor:
+        return high - low + offset if offset else high - low  # `recordable` allows no `+ 0`
+
     left, top, right, bottom = widened(first.detach()).unbind(-1)
     left2, top2, right2, bottom2 = widened(second.detach()).unbind(-1)
-    width = (torch.minimum(right, right2) - torch.maximum(left, left2) + offset).clamp(min=0)
-    height = (torch.minimum(bottom, bottom2) - torch.maximum(top, top2) + offset).clamp(min=0)
+    width = side(torch.maximum(left, left2), torch.minimum(right, right2)).clamp(min=0)
+    height = side(torch.maximum(top, top2), torch.minimum(bottom, bottom2)).clamp(min=0)
     shared = width * height
-    whole = (right - left + offset) * (bottom - top + offset)
+    whole = side(left, right) * side(top, bottom)
     if mode != _IOF:
-        whole = whole + (right2 - left2 + offset) * (bottom2 - top2 + offset) - shared
+        whole = whole + side(left2, right2) * side(top2, bottom2) - shared
     return shared / whole.clamp(min=offset)
 
 
@@ -67,4 +71,25 @@ def bbox_overlaps(
         write_by_rows(ious, functools.partial(overlaps, second=bboxes2), bboxes1[:, None])
 
 
+def _turned_back(rows: Tensor) -> Tensor:
+    boxes = _first_columns(rows, 5)
+    return torch.cat([boxes[..., :4], -boxes[..., 4:]], -1)
+
+
+def _adjust(module: ModuleType) -> None:
+    """mmcv negates the angles by writing to an element, which `dynamo=False` loses in a Function."""
+    mmcv_overlaps = module.box_iou_rotated
+
+    @functools.wraps(mmcv_overlaps)
+    def overlaps(
+        bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False, clockwise: bool = True
+    ) -> Tensor:
+        if not clockwise:
+            bboxes1, bboxes2 = _turned_back(bboxes1), _turned_back(bboxes2)
+        return mmcv_overlaps(bboxes1, bboxes2, mode, aligned)
+
+    vars(module)["box_iou_rotated"] = overlaps
+
+
 FUNCTIONS = (bbox_overlaps, box_iou_rotated, box_iou_quadri)
+ADJUSTMENTS = {"mmcv.ops.box_iou_rotated": _adjust}

@@ -105,7 +105,9 @@ def output_sides(sides: Any, kernel: Any, stride: Pair, padding: Pair, dilation:
             raise ValueError(f"{name} is {pair}; expected two integers of at least {least}")
         expect_at_most(name, max(pair), checks.MAX_SIDE)
     reach = [dilation[axis] * (kernel[axis] - 1) + 1 for axis in (0, 1)]
-    found = tuple([(sides[axis] + 2 * padding[axis] - reach[axis]) // stride[axis] + 1 for axis in (0, 1)])
+    # A traced size takes no `+ 0`: see `recordable`.
+    padded = [sides[axis] + 2 * padding[axis] if padding[axis] else sides[axis] for axis in (0, 1)]
+    found = tuple([(padded[axis] - reach[axis]) // stride[axis] + 1 for axis in (0, 1)])
     if found[0] < 0 or found[1] < 0:
         raise ValueError(
             f"input is {list(sides)} pixels with padding {padding}; expected room for a kernel of {reach}"

@@ -201,3 +201,13 @@ def test_half_values_do_not_round_the_locations():
     )
     output.backward()
     assert output.item() == 1 and value.grad.flatten().nonzero().tolist() == [[1001]]
+
+
+def test_anticlockwise_overlaps_of_boxes_with_their_scores_attached():
+    """One box is the other moved by half its length along its own axis, which points up and to the right."""
+    first, second = torch.tensor(
+        [[[0, 0, 10, 2, math.atan2(3, 4), 0.9]], [[4, -3, 10, 2, math.atan2(3, 4), 0.8]]]
+    )
+    torch.testing.assert_close(
+        mmcv.ops.box_iou_rotated(first, second, clockwise=False), torch.tensor([[1 / 3]])
+    )

@@ -9,7 +9,18 @@ import onnxruntime
 import pytest
 import torch
 from mmcv import ops
-from recording_cases import CASES, UNPACKAGED, WITHOUT_ONNX, boxes, maps, pixels, scored, upright, with_image
+from recording_cases import (
+    CASES,
+    UNPACKAGED,
+    WITHOUT_ONNX,
+    boxes,
+    convolution_inputs,
+    maps,
+    pixels,
+    scored,
+    upright,
+    with_image,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rtkernels
@@ -143,11 +154,9 @@ def assert_exports(function, make_inputs, opset=None):
     assert_same(in_onnxruntime(model, example, other, dynamo=False, opset=opset)(*other), model(*other))
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in CASES if re.search("dcn|deform_conv_for|flash|aggregation", name)]
-)
-def test_onnx_by_tracing_inside_the_projects_autograd_function(name):
-    """The other extension functions are inside one in their cases."""
+@pytest.mark.parametrize("name", [name for name in CASES if name not in WITHOUT_ONNX])
+def test_onnx_by_tracing_inside_an_autograd_function(name):
+    """There this exporter loses writes through views, and takes results in the order they were computed."""
     assert_exports(inside_a_function(CASES[name][0]), CASES[name][1])
 
 
@@ -182,6 +191,12 @@ NEUTRAL = {
         inputs_of("softmax_focal_loss"),
     ),
     "NMS": (lambda *x: ops.nms(*x, 0.3, offset=1), scored(upright)),
+    "the offsets of a larger level": (
+        inside_a_function(
+            lambda x, offset, mask, weight: ops.modulated_deform_conv2d(x, offset, mask, weight)
+        ),
+        lambda n: convolution_inputs(n)[:4],
+    ),
 }
 
 
@@ -189,6 +204,12 @@ NEUTRAL = {
 def test_onnx_by_tracing_with_settings_of_one_and_zero(name):
     """Inside an autograd Function, `* 1` or `+ 0` can crash this exporter."""
     assert_exports(*NEUTRAL[name])
+
+
+@pytest.mark.parametrize("clockwise", [True, False])
+def test_our_own_nms_inside_an_autograd_function(clockwise):
+    nms = inside_a_function(lambda *x: rtkernels.nms_rotated(*x, 0.2, clockwise=clockwise))
+    assert_exports(nms, scored(boxes))
 
 
 @pytest.mark.parametrize("opset", [11, 15, 16])
