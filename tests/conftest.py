@@ -17,6 +17,8 @@ os.environ["RTKERNELS_TUNING"] = os.path.join(_tuning_folder.name, "tuning.json"
 
 
 def pytest_collection_modifyitems(items):
+    if os.name != "posix":
+        items[:] = [item for item in items if not item.get_closest_marker("posix")]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

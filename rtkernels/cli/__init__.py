@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -25,6 +26,8 @@ class CommandError(Exception):
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path may hold letters that its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="rtkernels", description="Sampling operators with no build step.")
     parser.add_argument("--version", action="version", version=f"rtkernels {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

@@ -73,7 +73,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _stored() -> dict[str, Any]:
     try:
-        text = path().read_bytes()
+        text = files.read_whole(path())
     except (FileNotFoundError, NotADirectoryError):
         text = b""
     if not text.strip():

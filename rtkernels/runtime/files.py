@@ -5,18 +5,45 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
+
+_Result = TypeVar("_Result")
+
+_ON_WINDOWS = sys.platform == "win32"
+_PATIENCE_SECONDS, _PAUSE_SECONDS = 5.0, 0.01
+
+
+def _patiently(action: Callable[[], _Result]) -> _Result:
+    """Windows refuses to replace a file that anyone has open, and to open one that is being replaced."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while _ON_WINDOWS and time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return action()
+        time.sleep(_PAUSE_SECONDS)
+    return action()
+
+
+def read_whole(path: Path) -> bytes:
+    """For a file that another process may be replacing."""
+    return _patiently(path.read_bytes)
 
 
 @contextlib.contextmanager
 def draft_in(folder: Path) -> Iterator[BinaryIO]:
-    """A new file that nobody else can read, one rename away from `folder`. Removed unless published."""
-    scratch = tempfile.TemporaryDirectory(prefix=".rtkernels-", dir=folder)
-    with scratch, open(Path(scratch.name, "draft"), "wb") as draft:
-        yield draft
+    """A new file, one rename away from `folder`. Removed unless published."""
+    scratch = folder / f".rtkernels-{os.urandom(6).hex()}"
+    # Private until it has its final mode. On Windows, a file would keep a private folder's access list.
+    scratch.mkdir(0o777 if _ON_WINDOWS else 0o700)
+    try:
+        with open(scratch / "draft", "wb") as draft:
+            yield draft
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def publish(drafts: dict[Path, BinaryIO], like: Path) -> None:
@@ -25,14 +52,14 @@ def publish(drafts: dict[Path, BinaryIO], like: Path) -> None:
         draft.flush()
         os.fsync(draft.fileno())
         draft.close()
-        if like.exists():
+        if not _ON_WINDOWS and like.exists():
             status = like.stat()
-            for owner in (-1, status.st_uid):  # only root may give a file away, and Windows has no chown
-                with contextlib.suppress(OSError, AttributeError):
+            for owner in (-1, status.st_uid):  # only root may give a file away
+                with contextlib.suppress(OSError):
                     os.chown(draft.name, owner, status.st_gid)
             shutil.copymode(like, draft.name)
     for target, draft in drafts.items():
-        os.replace(draft.name, target)
+        _patiently(partial(os.replace, draft.name, target))
 
 
 def write_whole(path: str | os.PathLike[str], content: bytes) -> None:

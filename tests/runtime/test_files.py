@@ -1,10 +1,13 @@
 import os
+import threading
 
 import pytest
 
+from rtkernels.runtime import files
 from rtkernels.runtime.files import write_whole
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o444, 0o755])
 def test_a_replaced_file_keeps_its_mode_owner_and_link(tmp_path, mode):
     real, link = tmp_path / "real", tmp_path / "link"
@@ -20,6 +23,7 @@ def test_a_replaced_file_keeps_its_mode_owner_and_link(tmp_path, mode):
     assert (after.st_mode, after.st_uid, after.st_gid) == (before.st_mode, before.st_uid, before.st_gid)
 
 
+@pytest.mark.posix
 def test_a_new_file_gets_the_usual_mode_behind_a_dangling_link_too(tmp_path):
     (tmp_path / "usual").write_bytes(b"")
     (tmp_path / "link").symlink_to("new")
@@ -36,3 +40,32 @@ def test_a_failed_write_leaves_the_old_file_alone(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         write_whole(tmp_path / "file", b"new")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_save_outlasts_a_reader(tmp_path):
+    (path := tmp_path / "file").write_bytes(b"old")
+    (closing := threading.Timer(0.2, path.open("rb").close)).start()
+    write_whole(path, b"new")
+    closing.join()
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"new"]
+
+
+@pytest.mark.parametrize(("refusals", "left"), [(3, b"new"), (10**9, b"old")])
+def test_the_refusals_of_windows_are_waited_out_but_not_for_ever(tmp_path, monkeypatch, refusals, left):
+    remaining, replace = iter(range(refusals)), os.replace
+
+    def busy(*paths):
+        if next(remaining, None) is not None:
+            raise PermissionError(13, "Access is denied")
+        replace(*paths)
+
+    (path := tmp_path / "file").write_bytes(b"old")
+    monkeypatch.setattr(os, "replace", busy)
+    monkeypatch.setattr(files, "_ON_WINDOWS", True)
+    if left == b"new":
+        write_whole(path, b"new")
+    else:
+        monkeypatch.setattr(files, "_PATIENCE_SECONDS", 0.05)
+        with pytest.raises(PermissionError):
+            write_whole(path, b"new")
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [left]

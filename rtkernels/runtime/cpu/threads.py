@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
+import sys
 import threading
 from functools import cache
 from pathlib import Path
@@ -25,7 +26,9 @@ _TASKS_PER_WORKER = 8
 
 
 def _was_forked() -> bool:
-    """Also true when the fork came before this module was imported."""
+    """Also true when the fork came before this module was imported. Only Linux can tell."""
+    if sys.platform != "linux":
+        return False
     try:
         return bool(int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]) & _PF_FORKNOEXEC)
     except (OSError, ValueError, IndexError):
