@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -26,10 +25,6 @@ ITEMSIZE = {name: bits // 8 for (_, bits), name in _DLPACK_DTYPES.items()}
 
 _HOST_DEVICES = (1, 3)  # ordinary and pinned memory
 _CUDA_DEVICES = (2, 13)  # device and managed memory
-_DL_TENSOR = struct.Struct("PiiiBBHPPQ").unpack_from
-_INT64S = [struct.Struct(f"{count}q").unpack_from for count in range(65)]
-# One window on the address space: reading through it is several times quicker than ctypes structures.
-_MEMORY = (ctypes.c_char * (2**63 - 1)).from_address(0)
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -110,8 +105,8 @@ class Array:
 
     def tolist(self) -> list[Any]:
         """The elements of a short CPU array, flat."""
-        if self.dtype == "int64" and self.size < len(_INT64S) and self.contiguous:
-            return list(_INT64S[self.size](_MEMORY, self.address))
+        if self.dtype == "int64" and self.contiguous:
+            return (ctypes.c_int64 * self.size).from_address(self.address)[:]
         return self.numpy().ravel().tolist()
 
     def numpy(self) -> Any:
@@ -143,18 +138,43 @@ def dlpack_device(place: int, index: int) -> str:
     raise ValueError(f"got an array on DLPack device type {int(place)}; expected CPU or CUDA memory")
 
 
-def _from_dl_tensor(address: int, owner: Any, read_only: bool) -> Array:
-    data, place, index, rank, code, bits, _, shape_at, strides_at, offset = _DL_TENSOR(_MEMORY, address)
-    shape = _INT64S[rank](_MEMORY, shape_at)
-    strides = _INT64S[rank](_MEMORY, strides_at) if strides_at else dense_strides(shape)
-    device = CPU if place == 1 else dlpack_device(place, index)
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _DLManagedTensorVersioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager_ctx", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("dl_tensor", _DLTensor),
+    )
+
+
+def _from_dl_tensor(tensor: _DLTensor, owner: Any, read_only: bool) -> Array:
+    rank, steps, code, bits = tensor.ndim, tensor.strides, tensor.code, tensor.bits
+    shape = tuple(tensor.shape[:rank])
+    strides = tuple(steps[:rank]) if steps else dense_strides(shape)
+    device = dlpack_device(tensor.device_type, tensor.device_id)
     dtype = _DLPACK_DTYPES.get((code, bits)) or f"DLPack type {code} of {bits} bits"
-    return Array(data + offset, shape, strides, dtype, device, owner, read_only)
+    return Array(tensor.data + tensor.byte_offset, shape, strides, dtype, device, owner, read_only)
 
 
 def from_capsule(capsule: Any, owner: Any) -> Array:
     """Read an unversioned DLPack capsule. It is not consumed, so `owner` must hold the memory."""
-    return _from_dl_tensor(_capsule_pointer(capsule, b"dltensor"), owner, False)
+    return _from_dl_tensor(_DLTensor.from_address(_capsule_pointer(capsule, b"dltensor")), owner, False)
 
 
 def from_numpy(array: Any) -> Array:
@@ -181,7 +201,6 @@ def from_dlpack(source: Any, stream: int | None = None) -> Array:
         capsule = source.__dlpack__(stream=stream)
     if not _capsule_is(capsule, b"dltensor_versioned"):
         return from_capsule(capsule, (source, capsule))
-    address = _capsule_pointer(capsule, b"dltensor_versioned")
-    flags = _INT64S[1](_MEMORY, address + 24)[0]
+    managed = _DLManagedTensorVersioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
     # Writing to a copy (flag 2) would be lost, so it counts as read-only (flag 1).
-    return _from_dl_tensor(address + 32, (source, capsule), bool(flags & 3))
+    return _from_dl_tensor(managed.dl_tensor, (source, capsule), bool(managed.flags & 3))
