@@ -1,98 +1,29 @@
 """A weight function with parameters, evaluated as it is written on the CPU, in CUDA and in the reference.
 
 Its parameters change from call to call, so it cannot be fitted with polynomials beforehand (_profile.py).
-SymPy gives the derivatives. One walk over an expression serves three kinds of number, each an `_Arithmetic`.
+SymPy gives the derivatives.
 """
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from rtkernels.lab._display import require
+from rtkernels.lab._filter_compiler import Arithmetic, WeightFunction
 
 _FUNCTIONS = "exp", "log", "sin", "cos"
 _LEAST_DISTANCE = 1e-18  # added to each, which keeps log(d) and d**s / d finite
 # At a corner a pixel takes the piece that the sample is moving into: conditions look this share ahead.
 _AHEAD = {"float32": 2.0**-21, "float64": 2.0**-50}
-_INFIX = {"+": operator.add, "*": operator.mul, "/": operator.truediv, "&": operator.and_, "|": operator.or_}
-_INFIX |= {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_INFIX |= {"==": operator.eq, "!=": operator.ne}
-
-
-class _Arithmetic:
-    """Of CUDA C's text."""
-
-    def number(self, x: float) -> Any:
-        return f"real({x!r})"
-
-    def infix(self, symbol: str, a: Any, b: Any) -> Any:
-        return f"({a} {symbol} {b})"
-
-    def call(self, name: str, *arguments: Any) -> Any:
-        return f"{name}({', '.join(arguments)})"
-
-    def select(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
-        return f"({condition} ? {chosen} : {otherwise})"
-
-    def only_where(self, condition: Any, x: Any) -> Any:
-        """x, as an input of a piece that holds under the condition."""
-        return x
-
-
-class _Traced(_Arithmetic):
-    def __init__(self, like: Any) -> None:
-        from rtkernels.runtime.cpu import simd
-
-        self.simd, self.like = simd, like
-
-    def number(self, x: float) -> Any:
-        return self.simd.constant(x, self.like.dtype, self.like.lanes)
-
-    def infix(self, symbol: str, a: Any, b: Any) -> Any:
-        return _INFIX[symbol](a, b)
-
-    def call(self, name: str, *arguments: Any) -> Any:
-        if name == "exp" and self.like.dtype == "float32":  # that series holds up to where float32 ends
-            return self.select(arguments[0] > 88.0, math.inf, self.simd.exp_of_nonpositive(arguments[0]))
-        return self.simd.intrinsic(name, *arguments)
-
-    def select(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
-        return self.simd.select(condition, chosen, otherwise)
-
-
-class _Torch(_Arithmetic):
-    def __init__(self, like: Tensor) -> None:
-        self.like = like
-
-    def number(self, x: float) -> Any:
-        return self.like.new_full((), x)
-
-    def infix(self, symbol: str, a: Any, b: Any) -> Any:
-        return _INFIX[symbol](a, b)
-
-    def call(self, name: str, *arguments: Any) -> Any:
-        return getattr(torch, name)(*arguments)
-
-    def select(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
-        return torch.where(condition, chosen, otherwise)
-
-    def only_where(self, condition: Any, x: Any) -> Any:
-        return torch.where(
-            condition, x, x.detach()
-        )  # or a NaN from outside the piece would reach x's gradient
 
 
 class _Walk:
     """`symbols` are the inputs, and `ahead` are those that conditions see."""
 
-    def __init__(self, arithmetic: _Arithmetic, symbols: Mapping[Any, Any], ahead: Mapping[Any, Any]) -> None:
+    def __init__(self, arithmetic: Arithmetic, symbols: Mapping[Any, Any], ahead: Mapping[Any, Any]) -> None:
         self.ops, self.symbols, self.ahead = arithmetic, symbols, ahead
         self.known = dict(symbols)
 
@@ -177,58 +108,25 @@ def _plain(expression: Any) -> Any:
     return expression.replace(lambda node: type(node) in forms, lambda node: forms[type(node)](*node.args))
 
 
-class Formula:
-    """Has `Profile`'s methods, which here take the parameters too."""
-
+class Formula(WeightFunction):
     def __init__(self, expression: Any, symbols: Sequence[Any], radius: float) -> None:
         sympy, weight = require("sympy"), _plain(expression)
         if weight.subs(symbols[0], 0).has(sympy.nan, sympy.zoo, sympy.oo):
             raise ValueError(
                 "weight is not a number at distance 0; with parameters, write 0/0 with sinc or Piecewise"
             )
-        self.steps, self._symbols, self._radius = (
-            range(1 - math.ceil(radius), math.ceil(radius) + 1),
-            symbols,
-            radius,
-        )
+        super().__init__(radius, len(symbols) - 1)
+        self._symbols = symbols
         self._terms = [weight, *(weight.diff(symbol) for symbol in symbols)]
 
-    def _evaluate(
-        self, ops: _Arithmetic, step: int, ahead: Any, inputs: Sequence[Any], terms: Any
-    ) -> list[Any]:
-        """`ahead` is the factor that takes a distance to where the sample is moving."""
+    def evaluate(self, ops: Arithmetic, step: int, inputs: Sequence[Any], derivatives: bool) -> list[Any]:
+        terms = self._terms if derivatives else self._terms[:1]
         distance = ops.infix("+", inputs[0], ops.number(_LEAST_DISTANCE))
-        soon = ops.infix("*", distance, ahead)
+        ahead = 1 - _AHEAD[ops.dtype] if step > 0 else 1 + _AHEAD[ops.dtype]
+        soon = ops.infix("*", distance, ops.number(ahead))
         own, seen = (dict(zip(self._symbols, (x, *inputs[1:]), strict=True)) for x in (distance, soon))
-        if max(step, 1 - step) <= self._radius:
+        if max(step, 1 - step) <= self.radius:
             return [*map(_Walk(ops, own, seen).value, terms)]
-        reached = ops.infix("<", soon, ops.number(self._radius))
+        reached = ops.infix("<", soon, ops.number(self.radius))
         walk = _Walk(ops, {symbol: ops.only_where(reached, x) for symbol, x in own.items()}, seen)
         return [ops.select(reached, walk.value(term), ops.number(0.0)) for term in terms]
-
-    @staticmethod
-    def _ahead(ops: _Arithmetic, step: int, dtype: str) -> Any:
-        return ops.number(1 - _AHEAD[dtype] if step > 0 else 1 + _AHEAD[dtype])
-
-    def traced(self, step: int, distance: Any, *parameters: Any) -> tuple[Any, ...]:
-        ops, inputs = _Traced(distance), [x.spread(distance.lanes) for x in (distance, *parameters)]
-        return tuple(self._evaluate(ops, step, self._ahead(ops, step, distance.dtype), inputs, self._terms))
-
-    def cuda(self) -> str:
-        ops, places, statements = _Arithmetic(), range(len(self._symbols) - 1), []
-        inputs = "distance", *[f"parameters[{i}]" for i in places]
-        results = "weight", "slope", *[f"by_parameter[{i}]" for i in places]
-        for step in self.steps:
-            ahead = ops.select("sizeof(real) == 4", *[self._ahead(ops, step, dtype) for dtype in _AHEAD])
-            texts = self._evaluate(ops, step, ahead, inputs, self._terms)
-            assignments = ", ".join(f"{name} = {text}" for name, text in zip(results, texts, strict=True))
-            statements.append(f"if (step == {step}) {assignments};")
-        return " ".join(statements)
-
-    def in_torch(self, step: int, distance: Tensor, *parameters: Tensor) -> Tensor:
-        """The weight. Its derivatives are autograd's, which makes them a check on SymPy's."""
-        ops, dtype = _Torch(distance), str(distance.dtype).removeprefix("torch.")
-        (weight,) = self._evaluate(
-            ops, step, self._ahead(ops, step, dtype), (distance, *parameters), self._terms[:1]
-        )
-        return 0 * distance + weight

@@ -12,11 +12,10 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.polynomial import chebyshev
-from torch import Tensor
 
 from rtkernels.lab._display import require
+from rtkernels.lab._filter_compiler import Arithmetic, WeightFunction
 
 _NODES = 28
 _DIGITS = 40
@@ -109,22 +108,16 @@ class _Fitter:
         yield Piece(start, end, *by_dtype)
 
 
-def _horner(coefficients: Sequence[Any], x: Any, fma: Callable[[Any, Any, Any], Any]) -> Any:
-    total = coefficients[-1]
+def _horner(ops: Arithmetic, coefficients: Coefficients, x: Any) -> Any:
+    total = ops.number(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
-        total = fma(x, total, coefficient)
+        total = ops.call("fma", x, total, ops.number(coefficient))
     return total
 
 
-class Profile:
-    """At a corner a pixel takes the piece that the sample is moving into, as the built-in kernels do.
-
-    So the pixel `step` past the one below the sample has a distance in (step - 1, step] if step > 0,
-    and else in [-step, 1 - step). Only the pieces there are compiled for it.
-    """
-
+class Profile(WeightFunction):
     def __init__(self, expression: Any, distance: Any, radius: float) -> None:
-        self.steps = range(1 - math.ceil(radius), math.ceil(radius) + 1)
+        super().__init__(radius)
         self._pieces: list[Piece] = []
         nothing: dict[str, Coefficients] = dict.fromkeys(_NEGLIGIBLE, (0.0,))
         with require("mpmath").workdps(_DIGITS):
@@ -134,78 +127,16 @@ class Profile:
                     fitter.pieces(start, end) if start < radius else [Piece(start, end, nothing, nothing)]
                 )
 
-    def _evaluate(self, step: int, distance: Any, dtype: str, fma: Any, select: Any) -> tuple[Any, Any]:
-        whole = step - 1 if step > 0 else -step
-        result: tuple[Any, ...] = ()
+    def evaluate(self, ops: Arithmetic, step: int, inputs: Sequence[Any], derivatives: bool) -> list[Any]:
+        """Only the pieces that this pixel's distance can lie in are compiled for it."""
+        (distance,), whole = inputs, step - 1 if step > 0 else -step
+        found: list[Any] = []
         for piece in (piece for piece in self._pieces if whole <= piece.start < whole + 1):
-            offset = distance - piece.middle
-            own = [_horner(terms[dtype], offset, fma) for terms in (piece.weight, piece.slope)]
-            reached = distance > piece.start if step > 0 else distance >= piece.start
-            result = (
-                tuple(select(reached, *both) for both in zip(own, result, strict=True))
-                if result
-                else tuple(own)
-            )
-        return result[0], result[1]
-
-    def traced(self, step: int, distance: Any) -> tuple[Any, Any]:
-        """The weight and slope, for the CPU kernels."""
-        from rtkernels.runtime.cpu import simd
-
-        def typed(x: Any) -> Any:
-            return x if isinstance(x, simd.Value) else simd.constant(x, distance.dtype, distance.lanes)
-
-        weight, slope = self._evaluate(
-            step, distance, distance.dtype, simd.fma, lambda c, a, b: simd.select(c, typed(a), b)
-        )
-        return typed(weight), typed(slope)
-
-    def cuda(self) -> str:
-        """The body of filter.cuh's `profile`, on one line."""
-
-        def fma(*terms: Any) -> _C:
-            return _C(f"fma({', '.join(map(_C.of, terms))})")
-
-        def select(condition: _C, chosen: Any, otherwise: Any) -> _C:
-            return _C(f"({condition.text} ? {_C.of(chosen)} : {_C.of(otherwise)})")
-
-        statements = []
-        for dtype, size in (("float32", 4), ("float64", 8)):
-            for step in self.steps:
-                weight, slope = map(_C.of, self._evaluate(step, _C("distance"), dtype, fma, select))
-                statements.append(
-                    f"if (sizeof(real) == {size} && step == {step}) weight = {weight}, slope = {slope};"
-                )
-        return " ".join(statements)
-
-    def in_torch(self, step: int, distance: Tensor) -> Tensor:
-        """The weight. Its derivative is autograd's, which makes it a check on the slope."""
-
-        def fma(x: Tensor, total: Any, coefficient: float) -> Tensor:
-            return x * total + coefficient
-
-        def select(condition: Tensor, chosen: Any, otherwise: Any) -> Tensor:
-            return torch.where(condition, 0 * distance + chosen, otherwise)
-
-        dtype = str(distance.dtype).removeprefix("torch.")
-        return 0 * distance + self._evaluate(step, distance, dtype, fma, select)[0]
-
-
-class _C:
-    """An expression of type `real` in CUDA C, with the few operators that `_evaluate` uses."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    @staticmethod
-    def of(term: _C | float) -> str:
-        return term.text if isinstance(term, _C) else f"real({term!r})"
-
-    def __sub__(self, number: float) -> _C:
-        return _C(f"{self.text} - {self.of(number)}")
-
-    def __gt__(self, number: float) -> _C:
-        return _C(f"{self.text} > {self.of(number)}")
-
-    def __ge__(self, number: float) -> _C:
-        return _C(f"{self.text} >= {self.of(number)}")
+            offset = ops.infix("-", distance, ops.number(piece.middle))
+            polynomials = (piece.weight, piece.slope) if derivatives else (piece.weight,)
+            own = [_horner(ops, by_dtype[ops.dtype], offset) for by_dtype in polynomials]
+            if found:
+                reached = ops.infix(">" if step > 0 else ">=", distance, ops.number(piece.start))
+                own = [ops.select(reached, *both) for both in zip(own, found, strict=True)]
+            found = own
+        return found

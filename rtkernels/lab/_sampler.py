@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 import rtkernels
 from rtkernels import _api
 from rtkernels.lab._display import require
+from rtkernels.lab._filter_compiler import WeightFunction
 from rtkernels.lab._formula import Formula
 from rtkernels.lab._profile import Profile
 from rtkernels.lab._scope import Scope
@@ -151,7 +152,7 @@ class Sampler(Scope):
         sympy, symbols = require("sympy"), _symbols(weight)
         expression = _expression(weight, symbols)
         self._radius: float = float(radius)
-        self._profile: Any = (
+        self._profile: WeightFunction = (
             Formula(expression, symbols, self._radius)
             if symbols[1:]
             else Profile(expression, symbols[0], self._radius)

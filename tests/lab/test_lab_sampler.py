@@ -11,6 +11,7 @@ from torch.nn.functional import grid_sample
 
 import rtkernels
 from rtkernels import lab
+from rtkernels.lab._filter_compiler import Arithmetic
 from rtkernels.cli.suites.filters import cubic
 from rtkernels.ops.attention.record import Attention
 from rtkernels.ops.roi_align.record import RoIAlign
@@ -96,6 +97,16 @@ def test_check_passes_a_wide_filter_with_a_corner_between_pixels(operator, borde
     assert report, report
 
 
+class InPython(Arithmetic):
+    """In float64, whichever dtype's coefficients are used."""
+
+    number, select = float, staticmethod(np.where)
+
+    def call(self, name, a, b, c):
+        assert name == "fma"
+        return a * b + c
+
+
 @pytest.mark.parametrize(
     ("weight", "radius"),
     [
@@ -113,7 +124,7 @@ def test_any_formula_and_its_derivative_are_matched_to_rounding(weight, radius):
     for distance in np.linspace(0.013, math.ceil(radius) - 0.017, 23):
         expected = [float(x) for x in exact(distance)] if distance < radius else [0, 0]
         for dtype, tolerance in (("float32", 1e-6), ("float64", 1e-12)):
-            found = profile._evaluate(-int(distance), distance, dtype, lambda a, b, c: a * b + c, np.where)
+            found = profile.evaluate(InPython(dtype), -int(distance), [distance], True)
             np.testing.assert_allclose(found, expected, atol=tolerance)
 
 

@@ -19,7 +19,8 @@ from numba.core import caching, compiler, serialize
 from rtkernels.runtime import caches
 
 _PACKAGE = Path(__file__).parents[2]
-_TRACED = "runtime/cpu/*.py", "runtime/arrays.py", "ops/*/*.py", "lab/_formula.py", "lab/_profile.py"
+# A weight function's own arithmetic is in its kernels' names, as `Filter.cuda_profile`.
+_TRACED = "runtime/cpu/*.py", "runtime/arrays.py", "ops/*/*.py", "lab/_filter_compiler.py"
 # In an operator's folder. A file that is not named here counts, which at worst costs a needless compile.
 _NEVER_TRACED = "__init__", "cuda", "derivatives", "onnx", "record", "reference"
 
