@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Where the Pythons of other platforms are set up.
+EMULATED ?= .venv-emulated
 
 # The operators' behaviour on every backend, and what releases promised.
 quick := tests/conformance tests/released
 
-.PHONY: demo quick test lint
+.PHONY: demo quick test lint test-windows test-arm
 
 demo: .venv/.installed
 	$(BIN)/rtkernels demo
@@ -14,6 +16,13 @@ quick: lint
 
 test: lint .venv/.installed-models
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# The tests of tests/portable.txt under Wine or qemu. Wine needs pipes in place of a terminal or file.
+test-windows test-arm: test-%: $(EMULATED)/%/python
+	bash -o pipefail -c '$< -m pytest -q @tests/portable.txt </dev/null 2>&1 | cat'
+
+$(EMULATED)/%/python:
+	$(PYTHON) scripts/emulated_python.py $* $(@D)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

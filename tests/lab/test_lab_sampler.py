@@ -11,8 +11,8 @@ from torch.nn.functional import grid_sample
 
 import rtkernels
 from rtkernels import lab
-from rtkernels.lab._filter_compiler import Arithmetic
 from rtkernels.cli.suites.filters import cubic
+from rtkernels.lab._filter_compiler import Arithmetic
 from rtkernels.ops.attention.record import Attention
 from rtkernels.ops.roi_align.record import RoIAlign
 

@@ -195,7 +195,7 @@ def test_in_place_with_external_weights(source):
     assert_close(session(source).run(None, feeds)[0], expected)
 
 
-@pytest.mark.parametrize("link", [None, "symlink_to", "hardlink_to"])
+@pytest.mark.parametrize("link", [None, pytest.param("symlink_to", marks=pytest.mark.posix), "hardlink_to"])
 def test_the_sources_weights_are_refused_as_the_target(source, target, capsys, link):
     save_with_external_weights(source)
     weights = source.with_name("model.onnx.data")
@@ -207,6 +207,7 @@ def test_the_sources_weights_are_refused_as_the_target(source, target, capsys, l
     assert weights.read_bytes() == before and len(list(source.parent.iterdir())) == 2
 
 
+@pytest.mark.posix
 def test_a_private_model_stays_private_and_so_do_its_weights(source, target):
     save_with_external_weights(source)
     target.touch(0o600)
@@ -215,6 +216,7 @@ def test_a_private_model_stays_private_and_so_do_its_weights(source, target):
     assert [path.stat().st_mode & 0o777 for path in target.parent.iterdir()] == [0o600] * 2
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("weights_beside_the_link", [False, True])
 def test_a_link_is_converted_in_place_and_opens_by_both_names(source, target, weights_beside_the_link):
     feeds, expected = save_with_external_weights(source)
@@ -271,7 +273,7 @@ def test_weights_of_the_wrong_length_are_named(source, refused):
 
 
 def test_a_missing_file_is_named(source, refused):
-    refused(str(source), "No such file")
+    refused(repr(str(source)), "No such file")
 
 
 def test_a_graph_with_a_loose_end_is_named(source, refused):
