@@ -61,7 +61,7 @@ def _binding(array: Any) -> Binding:
 
 
 def _functions_with(binding: Any, module: str) -> dict[str, Callable[..., Any]]:
-    """The operators' functions as members of `module`, which use this binding whatever their arrays are."""
+    """The functions whose results' shapes are known in advance, as members of `module` on this binding."""
 
     def bound(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -75,7 +75,7 @@ def _functions_with(binding: Any, module: str) -> dict[str, Callable[..., Any]]:
         call.__module__ = module
         return call
 
-    return {x.__name__: bound(x) for x in _public_functions() if x is not backend}
+    return {x.__name__: bound(x) for x in _public_functions() if x not in (backend, *_SELECTING)}
 
 
 def _public_functions() -> list[Callable[..., Any]]:
@@ -366,6 +366,8 @@ def _min_area_polygons(pointsets: Tensor) -> Tensor:
 def _points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
     return _binding(points).call(POINTS_INSIDE, InsideArgs(points, polygons))
 
+
+_SELECTING = nms_rotated, nms_quadri  # the length of their results depends on the data
 
 for _function in _public_functions():
     _function.__module__ = "rtkernels"  # the name that pickles store

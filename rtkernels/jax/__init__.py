@@ -7,6 +7,5 @@ from rtkernels._api import _functions_with
 from rtkernels.jax import _binding
 
 _functions = _functions_with(_binding, __name__)
-# NMS gives a result whose length depends on the data, which XLA cannot have.
-__all__ = sorted(name for name in _functions if not name.startswith("nms_"))
-globals().update({name: _functions[name] for name in __all__})
+__all__ = sorted(_functions)
+globals().update(_functions)

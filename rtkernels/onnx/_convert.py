@@ -13,10 +13,15 @@ from onnx import helper
 
 from rtkernels.onnx._files import read_model, tensors_in, write_model
 from rtkernels.onnx._graph import OLDEST_OPSET, Graph, dtype_name
-from rtkernels.onnx._node import CustomNode, custom_nodes
+from rtkernels.onnx._node import CustomNode
+from rtkernels.ops import registry
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
-_LOWERED = {(domain, node.op_type): node for node in custom_nodes() for domain in node.domains}
+_LOWERED = {
+    (domain, node.op_type): node
+    for node in registry.defined_in("onnx", CustomNode)
+    for domain in node.domains
+}
 _SMALL_TENSOR = 1024  # bytes; type inference has no use for the contents of larger ones
 
 

@@ -1,10 +1,9 @@
-"""What describes a custom node. Each one in an operator's onnx_node.py runs natively, and converts."""
+"""What describes a custom node. Each one in an operator's onnx.py runs natively, and converts."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rtkernels.ops import registry
 from rtkernels.runtime.arrays import Array, Shape
 
 Allocate = Callable[[Shape], Array]
@@ -35,9 +34,3 @@ class CustomNode:
     lower: Callable[..., Any]
     last_is_optional: bool = False
     needs_loop: bool = False
-
-
-def custom_nodes() -> list[CustomNode]:
-    return [
-        x for file in registry.parts("onnx_node") for x in vars(file).values() if isinstance(x, CustomNode)
-    ]

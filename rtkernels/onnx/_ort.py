@@ -12,7 +12,8 @@ from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_float, c_int, c_int64,
 from typing import Any
 
 from rtkernels.onnx._elf import library_exporting
-from rtkernels.onnx._node import CustomNode, custom_nodes
+from rtkernels.onnx._node import CustomNode
+from rtkernels.ops import registry
 from rtkernels.runtime.arrays import CPU, Array, Shape, dense_strides
 
 _API_VERSION = 16  # the first whose kernels can report an error
@@ -206,9 +207,9 @@ _domains: dict[int, list[int]] = {}  # by API table, as a process can hold sever
 
 def _add_domains(api: _Api, table: int, options: int) -> None:
     if table not in _domains:
-        names = {name for node in custom_nodes() for name in node.domains}
+        names = {name for node in registry.defined_in("onnx", CustomNode) for name in node.domains}
         made = {name: api.get("CreateCustomOpDomain", name.encode()) for name in sorted(names)}
-        for node in custom_nodes():
+        for node in registry.defined_in("onnx", CustomNode):
             for signature in node.signatures:
                 op = _custom_op(api, node, signature)
                 for name in node.domains:

@@ -1,4 +1,4 @@
-"""What each operator becomes in ONNX: the function of its name in its folder's onnx_form.py."""
+"""What each operator becomes in ONNX: the function of its name in its folder's onnx.py."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from rtkernels.ops.declaration import implementations, operator_named
 
 def translation_of(name: str) -> Callable[[list[Any]], Any]:
     """It takes the arguments in the schema's order. Tensors, and sizes that vary, are graph values."""
-    if not (write := implementations("onnx_form").get(name)):
+    if not (write := implementations("onnx").get(name)):
         raise NotImplementedError(
             f"rtkernels::{name} has no ONNX form. Export the parts of the model before and after it."
         )

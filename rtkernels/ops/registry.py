@@ -9,6 +9,9 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
+
+Kind = TypeVar("Kind")
 
 
 @cache
@@ -23,3 +26,8 @@ def parts(name: str, among: Iterable[str] | None = None) -> Iterator[ModuleType]
         if spec := importlib.util.find_spec(f"{package}.{name}"):
             inner = pkgutil.iter_modules(spec.submodule_search_locations or [], f"{spec.name}.")
             yield from map(importlib.import_module, [module.name for module in inner] or [spec.name])
+
+
+def defined_in(name: str, kind: type[Kind]) -> list[Kind]:
+    """The objects of this class that those files define."""
+    return [x for part in parts(name) for x in vars(part).values() if isinstance(x, kind)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -51,13 +51,16 @@ def _fit(gradient: Tensor, tensor: Tensor) -> Tensor:
 
 
 def _differentiate(
-    operator: Operator,
-    backward: Backward,
+    ctx: Any,
+    call_on: Callable[..., Any],
+    needs: Collection[str],
+    saved: Sequence[Any],
     incoming: Sequence[Tensor],
-    settings: Settings,
-    kept: Sequence[Any],
 ) -> list[Any]:
     """An operator with no `gradients` may be written again in its folder's derivatives.py, from `sample`."""
+    (operator, route, settings, *_), kept = ctx.call, list(saved)
+    results = {place: kept.pop() for place in reversed(operator.reads_results)}
+    backward = Backward(partial(call_on, route), _describe, needs, _fit, route, results)
     if operator.gradients or not (rewritten := implementations("derivatives").get(operator.name)):
         return operator.differentiate(backward, incoming, settings, kept)
     backward.expect_built_in()
@@ -73,13 +76,10 @@ def _differentiate(
 
 def gradients(ctx: Any, call_on: Callable[..., Any], grad_outputs: Sequence[Tensor]) -> list[Any]:
     """One for each tensor. `call_on(route, operator, arguments)` runs the backward operators."""
-    operator, route, settings, needs, described = ctx.call
-    kept = list(ctx.saved_tensors)
+    (*_, needs, described), saved = ctx.call, list(ctx.saved_tensors)
     for place, description in described.items():
-        kept[place] = description
-    results = {place: kept.pop() for place in reversed(operator.reads_results)}
-    backward = Backward(partial(call_on, route), _describe, needs, _fit, route, results)
-    return _differentiate(operator, backward, grad_outputs, settings, kept)
+        saved[place] = description
+    return _differentiate(ctx, call_on, needs, saved, grad_outputs)
 
 
 def remember_for_tangents(
@@ -92,7 +92,7 @@ def remember_for_tangents(
 
 def tangents(ctx: Any, call_on: Callable[..., Any], given: Sequence[Tensor | None]) -> list[Any]:
     """One for each result. This is the transpose of the backward pass, which is linear in what comes in."""
-    operator, route, settings, *_ = ctx.call
+    operator, _, settings, *_ = ctx.call
     names, wanted = operator.array_names(settings), operator.with_gradient(settings)
     moving = {at: x for at, x in enumerate(given) if x is not None and (names[at] in wanted or not wanted)}
     zeros = [make() for make in ctx.zeros]
@@ -101,15 +101,10 @@ def tangents(ctx: Any, call_on: Callable[..., Any], given: Sequence[Tensor | Non
     if not operator.transposable:
         raise NotImplementedError(f"{operator.name} has no forward-mode derivative")
     with private.outer_forward_mode():
-        kept = [unpack_dual(x).primal for x in ctx.saved_tensors]
-        results, needs = (
-            {place: kept.pop() for place in reversed(operator.reads_results)},
-            {names[at] for at in moving},
-        )
-        backward = Backward(partial(call_on, route), _describe, needs, _fit, route, results)
+        saved, needs = [unpack_dual(x).primal for x in ctx.saved_tensors], {names[at] for at in moving}
 
         def backward_pass(*incoming: Tensor) -> list[Any]:
-            found = _differentiate(operator, backward, incoming, settings, kept)
+            found = _differentiate(ctx, call_on, needs, saved, incoming)
             return [found[at] for at in moving]
 
         return pull_back(backward_pass, zeros, [*moving.values()])

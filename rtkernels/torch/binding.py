@@ -79,7 +79,7 @@ def dispatch(route: str, operator: Operator, settings: Settings, tensors: Sequen
     return getattr(torch.ops.rtkernels, operator.name).default(*listed, route)
 
 
-class Kernel(torch.autograd.Function):
+class Shortcut(torch.autograd.Function):
     """Autograd for the shortcut. `call` is the operator, route and settings."""
 
     @staticmethod
@@ -93,7 +93,7 @@ class Kernel(torch.autograd.Function):
         return None, None, *autograd.gradients(ctx, call_on, grad_outputs)
 
 
-_apply = private.bare_apply(Kernel)
+_apply = private.bare_apply(Shortcut)
 
 
 @private.hidden_from_dynamo
@@ -109,7 +109,7 @@ def _run_directly(
     return replay.run(operator, route, settings, tensors, layout)
 
 
-class TransformedKernel(Kernel):
+class Transformed(Shortcut):
     """For `torch.func`, which cannot use a registered operator's autograd. This style is slower."""
 
     @staticmethod
@@ -126,7 +126,7 @@ class TransformedKernel(Kernel):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         incoming = [zeros() if x is None else x for x, zeros in zip(grad_outputs, ctx.zeros, strict=True)]
-        return Kernel.backward(ctx, *incoming)
+        return Shortcut.backward(ctx, *incoming)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -138,7 +138,7 @@ class TransformedKernel(Kernel):
         return tuple(batching.mapped(again, operator, call[1], tensors, axes[2:], info.batch_size)), 0
 
 
-_apply_transformed = private.hidden_from_dynamo(lambda *arguments: TransformedKernel.apply(*arguments))
+_apply_transformed = private.hidden_from_dynamo(lambda *arguments: Transformed.apply(*arguments))
 
 
 def array_or_integers(name: str, pairs: Any) -> tuple[Any, tuple[Any, ...]]:

@@ -1,4 +1,4 @@
-"""The `RECORD` that each operator defines in its folder, looked up by name, function or workload."""
+"""The `Record`s that the operators' folders define, looked up by name, function or workload."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from rtkernels.verify.record import Record
 @cache
 def records() -> dict[str, Record]:
     """By name. It is always the same dict, so a test can add a record to it."""
-    return {part.RECORD.name: part.RECORD for part in registry.parts("record")}
+    return {record.name: record for record in registry.defined_in("record", Record)}
 
 
 def functions() -> dict[str, Record]:

@@ -6,14 +6,17 @@ import numba
 import numpy as np
 import pytest
 import torch
+import torchvision
 from lab_helpers import ATTENTION, corners
 
 import rtkernels
 from rtkernels import lab
 from rtkernels.ops.attention.record import Attention
-from rtkernels.ops.boxes.record.iou import Overlap
+from rtkernels.ops.boxes.record import Overlap
+from rtkernels.ops.deform_conv.record import DeformConv
 from rtkernels.ops.roi_align.record import RoIAlign
-from rtkernels.verify.records import records
+from rtkernels.ops.sample.record import Sample
+from rtkernels.verify.records import functions, records
 from rtkernels.verify.verifier import Verifier
 
 
@@ -91,6 +94,94 @@ def test_functions_of_one_level_serve_a_pyramid():
 def test_an_iou_function_is_used():
     variant = lab.Variant(rtkernels.box_iou_rotated, forward=lambda a, b, iof, clockwise, out: out.fill(iof))
     assert Overlap(mode="iof").call().run(variant).tolist() == [[1.0] * 3] * 5
+
+
+def by_reference(function, *arguments, **keywords):
+    with rtkernels.backend("reference"):
+        return function(*[torch.tensor(x) if isinstance(x, np.ndarray) else x for x in arguments], **keywords)
+
+
+def counted(used, **functions):
+    return {which: lambda *given, f=f: (used.append(f), f(*given))[1] for which, f in functions.items()}
+
+
+def sampled(points, sides):
+    """Each pixel that a point reads, and its weight."""
+    for steps in np.ndindex((2,) * len(points)):
+        pixel = np.floor(points) + steps
+        if np.isfinite(pixel).all() and (pixel >= 0).all() and (pixel < sides[::-1]).all():
+            yield tuple(pixel[::-1].astype(int)), (1 - abs(points - pixel)).prod()
+
+
+def gather(value, points, weights, batch, out):
+    out[...] = 0
+    for (row, group, point), weight in np.ndenumerate(weights):
+        for pixel, share in sampled(points[row, group, point], value.shape[1:-2]):
+            out[row, group] += weight * share * value[(batch[row], *pixel, group)]
+
+
+def scatter(grad_out, points, weights, batch, grad_value):
+    for (row, group, point), weight in np.ndenumerate(weights):
+        for pixel, share in sampled(points[row, group, point], grad_value.shape[1:-2]):
+            grad_value[(batch[row], *pixel, group)] += weight * share * grad_out[row, group]
+
+
+@pytest.mark.parametrize(
+    ("changes", "calls"),
+    [
+        ({"more_rows": (2,), "weights": "broadcast"}, 2),
+        ({"space": (3, 4, 5), "batch": True, "shared_points": True, "weights": "none", "origin": False}, 2),
+        ({"space": (7,), "dtype": torch.bfloat16, "shared_points": True}, 2),
+        ({"border": "wrap"}, 0),
+    ],
+)
+def test_functions_of_the_plain_form_serve_sample(changes, calls):
+    variant = lab.Variant(rtkernels.sample, **counted(used := [], forward=gather, backward=scatter))
+    assert Verifier("cpu", variant).run(Sample(placement="borders", **changes)) is None
+    assert len(used) == calls
+
+
+@pytest.mark.parametrize(
+    "changes", [{"groups": 2, "stride": (2, 1)}, {"modulated": False, "channels_last": True}]
+)
+def test_functions_of_the_plain_form_serve_the_convolution(changes):
+    def convolve(input, offset, weight, bias, mask, stride, padding, dilation, out):
+        out[...] = by_torchvision(
+            *map(torch.tensor, (input, offset, weight, bias, mask)), stride, padding, dilation
+        )
+
+    def by_torchvision(input, offset, weight, bias, mask, *steps):
+        return torchvision.ops.deform_conv2d(input, offset, weight, bias, *steps, mask)
+
+    def differentiate(*given):
+        leaves = [torch.tensor(x, requires_grad=True) for x in given[:5]]
+        with torch.enable_grad():
+            by_torchvision(*leaves, *given[5:8]).backward(torch.tensor(given[8]))
+        for target, leaf in zip(given[9:], leaves, strict=True):
+            target += leaf.grad.numpy()
+
+    variant = lab.Variant(
+        rtkernels.deform_conv2d, **counted(used := [], forward=convolve, backward=differentiate)
+    )
+    assert Verifier("cpu", variant).run(DeformConv(**changes)) is None
+    assert len(used) == 2
+
+
+@pytest.mark.parametrize("name", ["nms", "quadri_nms"])
+def test_an_nms_function_returns_the_indices(name):
+    case, (function,) = records()[name].examples[0], records()[name].functions
+    forward = lambda *given: by_reference(getattr(rtkernels, function), *given)[1].numpy()  # noqa: E731
+    assert Verifier("cpu", lab.Variant(function, **counted(used := [], forward=forward))).run(case) is None
+    assert len(used) == 1
+    assert case.call().run(lab.Variant(function, forward=lambda *_: [3, 1]))[1].tolist() == [3, 1]
+    with pytest.raises(ValueError, match="expected the indices of the kept ones among 12 boxes"):
+        case.call().run(lab.Variant(function, forward=lambda *_: [12]))
+
+
+def test_every_public_operator_takes_a_forward_function():
+    assert all("forward" in x.kernels.plain_forms for name, x in functions().items() if name[0] != "_")
+    variant = lab.Variant(rtkernels.box_iou_quadri, forward=lambda a, b, iof, out: out.fill(a.shape[1]))
+    assert variant(torch.rand(2, 8), torch.rand(1, 8)).tolist() == [[8], [8]]
 
 
 def test_check_finds_a_numba_function_that_overruns():

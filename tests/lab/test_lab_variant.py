@@ -11,7 +11,7 @@ from lab_helpers import ATTENTION, before_the_store, gradients, line_of
 import rtkernels
 from rtkernels import lab
 from rtkernels.lab import _resources
-from rtkernels.ops.boxes.record.iou import Overlap
+from rtkernels.ops.boxes.record import Overlap
 from rtkernels.ops.roi_align.record import RoIAlign
 from rtkernels.runtime import emulator, route
 

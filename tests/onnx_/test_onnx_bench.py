@@ -4,7 +4,7 @@ import pytest
 
 from rtkernels.cli.suites import onnx as suite
 from rtkernels.ops.attention import record as attention
-from rtkernels.ops.boxes.record import nms
+from rtkernels.ops.boxes.record import Suppression
 from rtkernels.ops.roi_align import record as roi_align
 from rtkernels.tune.timing import relative_error
 
@@ -23,6 +23,6 @@ def test_contenders_agree(name):
 
 def test_nms_contenders_agree():
     direct, standard, *_ = (
-        run() for run in suite.compare_boxes(nms.Suppression(boxes=40).call()).contenders.values()
+        run() for run in suite.compare_boxes(Suppression(boxes=40).call()).contenders.values()
     )
     assert 1 < len(direct) < 40 and (standard == direct).all()

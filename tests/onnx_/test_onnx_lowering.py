@@ -9,8 +9,8 @@ import pytest
 from onnx_cases import all_nodes, assert_close, attention_case, roi_case, session
 
 import rtkernels.onnx
-from rtkernels.ops.roi_align import onnx_form as _roi_align
-from rtkernels.ops.sampling import onnx_form as _sampling
+from rtkernels.ops.roi_align import onnx as _roi_align
+from rtkernels.ops.sampling import onnx as _sampling
 
 forms = pytest.mark.parametrize("form", ["standard", "no-loop"])
 

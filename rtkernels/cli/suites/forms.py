@@ -13,6 +13,7 @@ import rtkernels
 from rtkernels.ops.attention import record as attention
 from rtkernels.ops.roi_align import record as roi_align
 from rtkernels.tune import rows
+from rtkernels.tune.sites import deterministic_mode
 from rtkernels.tune.timing import Contest
 from rtkernels.verify.calls import Call, incoming_gradient
 from rtkernels.verify.records import workload
@@ -64,16 +65,13 @@ def _fused(device: str, training: bool) -> Contest:
 def _deterministic(name: str, device: str, dtype: torch.dtype) -> Contest:
     call = workload(name).on(device, dtype).tracked()
     output, leaves = call.run(), call.tensors(call.differentiable)
-    gradient, outer = incoming_gradient(output), torch.get_deterministic_debug_mode()
+    gradient = incoming_gradient(output)
 
-    def backward(mode: str) -> Any:
-        torch.set_deterministic_debug_mode(mode)
-        try:
+    def backward(deterministic: bool) -> Any:
+        with deterministic_mode(deterministic):
             return torch.autograd.grad(output, leaves, gradient, retain_graph=True)
-        finally:
-            torch.set_deterministic_debug_mode(outer)
 
-    runs = {"usual": partial(backward, "default"), "deterministic": partial(backward, "error")}
+    runs = {"usual": partial(backward, False), "deterministic": partial(backward, True)}
     return Contest(runs, max(1e-4, torch.finfo(dtype).eps))
 
 

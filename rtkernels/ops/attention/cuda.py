@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from rtkernels.ops.attention.rules import DenseInputs, Form
 from rtkernels.ops.checks import MAX_SIDE
 from rtkernels.ops.sampling import cuda as sampling
+from rtkernels.ops.sampling.cuda import Plan, plan_for
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import ITEMSIZE, Array
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import CudaKernel, blocks_for
+from rtkernels.runtime.launch import blocks_for
 from rtkernels.runtime.route import Overrides
-from rtkernels.runtime.source import C_TYPES
 
 LAUNCH = {
     "attention_forward_threads": 256,
@@ -38,33 +38,19 @@ _SCATTER_OWNERS, _SCATTER_LANES = 4, 8  # a level's usual points, and a head's u
 _MOST_TURNS = 1024
 
 
-class Plan(NamedTuple):
-    kernel: CudaKernel
-    threads: int
-    queries_per_block: int
-    spans: int = 1  # blocks along y
-
-
-def _kernel(
-    name: str, form: Form, variant: Overrides, strip: sampling.Strip, threads: int, **others: object
-) -> CudaKernel:
-    macros = {
-        "VALUE_T": C_TYPES[form.value_dtype],
-        "LOCATION_T": C_TYPES[form.location_dtype],
-        "WEIGHT_T": C_TYPES[form.weight_dtype],
-        "REFERENCE_T": C_TYPES[form.reference_dtype],
-        "REAL_T": C_TYPES[form.real],
+def _macros(form: Form) -> dict[str, object]:
+    return {
+        "VALUE_T": form.value_dtype,
+        "LOCATION_T": form.location_dtype,
+        "WEIGHT_T": form.weight_dtype,
+        "REFERENCE_T": form.reference_dtype,
+        "REAL_T": form.real,
         "CHANNELS": form.channels,
         "LEVELS": len(form.points),
         "SIDES": 2 * len(form.points),
         "POINTS_PER_LEVEL": ", ".join(map(str, form.points)),
         "REFERENCE_SIZE": form.reference_size,
-        "THREADS": threads,
-        **strip.macros(),
-        **form.filter.macros(),
-        **others,
     }
-    return CudaKernel(f"{name}.cu", name, macros, variant)
 
 
 @lru_cache(maxsize=1024)
@@ -77,19 +63,15 @@ def plan(form: Form, alignment: int, variant: Overrides, sink: str | None = None
     strip = sampling.strip_for(
         form.channels, form.value_dtype, alignment, table[f"{name}_lanes"], 4 if sink else 8
     )
-    macros: dict[str, object] = {"UNROLL": table[f"{name}_unroll"] if form.filter.taps <= 2 else 1}
-    if sink:
-        macros["SINK"] = sink
-    elif table["attention_patch_forward"]:
+    macros = _macros(form) | {"UNROLL": table[f"{name}_unroll"] if form.filter.taps <= 2 else 1, "SINK": sink}
+    if not sink and table["attention_patch_forward"]:
         name, threads = "attention_patch_forward", table["attention_patch_threads"]
         macros["STRIP_ROWS"] = min(table["attention_patch_rows"], MAX_SIDE)
     # The footprints that a block passes round must fit in shared memory, beside the levels.
-    footprint = (
-        -(-2 * form.filter.taps * (4 + ITEMSIZE[form.real] * (2 if form.filter.cuda_profile else 1)) // 16)
-        * 16
-    )
+    per_tap = 4 + ITEMSIZE[form.real] * (2 if form.filter.cuda_profile else 1)
+    footprint = blocks_for(2 * form.filter.taps * per_tap, 16) * 16
     threads = min(threads, _EXCHANGE_BYTES * strip.lanes // (footprint * (strip.lanes + 1)) // 32 * 32 or 32)
-    return Plan(_kernel(name, form, variant, strip, threads, **macros), threads, threads // strip.lanes)
+    return plan_for(name, variant, threads, strip, form.filter, macros)._replace(spans=1)
 
 
 @lru_cache(maxsize=1024)
@@ -103,10 +85,9 @@ def scatter_plan(form: Form, alignment: int, variant: Overrides, sink: str) -> P
     while threads * per_thread + levels > _SHARED_BYTES:
         threads = threads // 64 * 32
     rows = min(table["attention_scatter_rows"], MAX_SIDE)
-    macros = {"UNROLL": 1, "SINK": sink, "OWNERS": _SCATTER_OWNERS, "STRIP_ROWS": rows}
-    kernel = _kernel("attention_scatter", form, variant, strip, threads, **macros)
-    spans = min(blocks_for(form.channels, strip.channels), 65535)
-    return Plan(kernel, threads, threads // _SCATTER_OWNERS, spans)
+    macros = _macros(form) | {"UNROLL": 1, "SINK": sink, "OWNERS": _SCATTER_OWNERS, "STRIP_ROWS": rows}
+    chosen = plan_for("attention_scatter", variant, threads, strip, form.filter, macros)
+    return chosen._replace(rows_per_block=threads // _SCATTER_OWNERS, spans=min(chosen.spans, 65535))
 
 
 def _launch(host: Host, chosen: Plan, call: DenseInputs, first: Sequence[Array], *last: Any) -> None:
@@ -115,7 +96,7 @@ def _launch(host: Host, chosen: Plan, call: DenseInputs, first: Sequence[Array],
     queries = call.locations.shape[1]
     levels = call.sizes or (0, 0) * len(call.form.points), call.shapes, call.starts
     samples = *levels, call.locations, call.weights, call.reference, pixels, queries, heads
-    grid = images * heads * blocks_for(queries, chosen.queries_per_block), chosen.spans
+    grid = images * heads * blocks_for(queries, chosen.rows_per_block), chosen.spans
     chosen.kernel.launch(host, grid, chosen.threads, *first, *samples, *last)
 
 
@@ -126,7 +107,7 @@ def forward(host: Host, call: DenseInputs, out: Array) -> None:
         return
     is_encoder = call.locations.shape[1] == call.value.shape[1]  # other queries share no pixels
     turns = min(launch_table(host.variant)["attention_patch_turns"], _MOST_TURNS) if is_encoder else 1
-    chosen = chosen._replace(queries_per_block=turns * chosen.queries_per_block)
+    chosen = chosen._replace(rows_per_block=turns * chosen.rows_per_block)
     _launch(host, chosen, call, [call.value], out, turns)
 
 

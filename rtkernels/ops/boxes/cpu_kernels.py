@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 
 class Shapes:
-    """A kind of shape, as traced code. Pass the class itself. It also serves as a `cpu_nms.Geometry`."""
+    """A kind of shape, as traced code. Pass the class itself, whose repr names it in the kernel cache."""
 
     width: int  # numbers in a row of input
     fields: int  # numbers in the table
@@ -41,7 +41,10 @@ class Shapes:
 
     @staticmethod
     def ratio(first: Sequence[Value], second: Sequence[Value], over_first: Value) -> Value:
-        """From two shapes' fields, the IoU, or the IoF if `over_first`."""
+        """From two shapes' fields, the IoU, or the IoF if `over_first`.
+
+        NMS relies on the shared area lying within both shapes and their bounds.
+        """
         raise NotImplementedError
 
     @staticmethod
@@ -50,10 +53,6 @@ class Shapes:
     ) -> list[list[Value]]:
         """From two shapes' numbers, the ratio's gradients by them."""
         raise NotImplementedError
-
-    @classmethod
-    def iou(cls, winner: Sequence[Value], others: Sequence[Value]) -> Value:
-        return cls.ratio(winner, others, simd.constant(0, "bool"))
 
 
 class RotatedBoxes(Shapes):

@@ -10,11 +10,12 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rtkernels.ops.boxes.cpu_index import FAN, Index, Search, is_one_crowd
+from rtkernels.ops.boxes.cpu_kernels import Shapes
 from rtkernels.ops.boxes.cpu_table import LANES, TILE, Table, lanes_from, meet, planes_of
 from rtkernels.ops.boxes.rules import BOUNDS_SLACK
 from rtkernels.runtime.arrays import Array
@@ -29,15 +30,6 @@ from rtkernels.runtime.launch import blocks_for
 _SCANS_PER_INDEX, _LEAST_INDEXED = 512, 3 * TILE
 _ROWS_PER_TASK = 64
 _LEAVES_AT_ONCE = 64
-
-
-class Geometry(Protocol):
-    """A kind of shape. Pass the class itself, whose repr identifies it in the kernel cache."""
-
-    fields: int  # numbers of one shape in the table
-
-    def iou(self, winner: Sequence[Value], others: Sequence[Value]) -> Value:
-        """Traced. Shared area over the union of the table's areas; it lies within both shapes and bounds."""
 
 
 class Scores(NamedTuple):
@@ -97,7 +89,7 @@ class Suppression(NamedTuple):
 class _Winner:
     """Traced: a shape that stays, and a queue of those that it may suppress."""
 
-    def __init__(self, geometry: Geometry, given: Any, table: Table, row: Value, capacity: int) -> None:
+    def __init__(self, geometry: type[Shapes], given: Any, table: Table, row: Value, capacity: int) -> None:
         self.geometry, self.given, self.table, self.row = geometry, given, table, row
         self.bounds, area = [plane[row] for plane in table.planes], table.areas[row]
         self.label = self._label_of(row)
@@ -140,7 +132,7 @@ class _Winner:
         for start in loop(0, queued, LANES):
             ats = lanes_from(start, queued)
             places = [self._queue[at] for at in ats]
-            beaten = self.geometry.iou(winner, table.gather(places)) > self.given.cut
+            beaten = self.geometry.ratio(winner, table.gather(places), constant(0, "bool")) > self.given.cut
             # The others' NaN goes to a spare word: a branch would be mispredicted, and writing their area
             # back could undo another worker's suppression.
             for lane, (at, place) in enumerate(zip(ats, places, strict=True)):
@@ -150,7 +142,7 @@ class _Winner:
 
 
 @cpu_kernel(Suppression)
-def scan(geometry: Geometry) -> Body:
+def scan(geometry: type[Shapes]) -> Body:
     """Task t has the tile at left + t * TILE."""
 
     def body(task: Value, _: Value, given: Any) -> None:
@@ -172,7 +164,7 @@ def scan(geometry: Geometry) -> Body:
 
 
 @cpu_kernel(Suppression)
-def search(geometry: Geometry) -> Body:
+def search(geometry: type[Shapes]) -> Body:
     """A task has some of the rows. Two may suppress one shape at once, and then write the same NaN."""
 
     def body(task: Value, worker: Value, given: Any) -> None:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from rtkernels.ops.boxes import rules
 from rtkernels.ops.boxes.rules import NmsArgs, Pairs
+from rtkernels.ops.sampling.cuda import kernel_for
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime import cuda
-from rtkernels.runtime.arrays import CPU, Array
+from rtkernels.runtime.arrays import CPU, Array, Shape
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.route import Overrides
-from rtkernels.runtime.source import C_TYPES
 
 # NMS settles a chunk of boxes at a time, with a mask of chunk² bits.
 LAUNCH = {"box_threads": 128, "nms_chunk": 4096}
@@ -30,11 +30,6 @@ class Plan(NamedTuple):
         """One thread for each item."""
         self.kernel.launch(host, blocks_for(items, self.threads), self.threads, *arguments)
 
-    def launch_pairwise(self, host: Host, out: Array, *arguments: Any) -> None:
-        """A block for each tile of rows, and a thread for each column."""
-        blocks = blocks_for(out.shape[0], _WORD) * blocks_for(out.shape[1], self.threads)
-        self.kernel.launch(host, blocks, self.threads, *arguments)
-
 
 @lru_cache(maxsize=256)
 def plan(name: str, variant: Overrides, constants: Constants = (), **dtypes: str) -> Plan:
@@ -43,7 +38,7 @@ def plan(name: str, variant: Overrides, constants: Constants = (), **dtypes: str
     threads = _WORD if name == "nms_sweep" else table["box_threads"]
     words = blocks_for(table["nms_chunk"], _WORD)
     macros = {
-        **{macro: C_TYPES[dtype] for macro, dtype in dtypes.items()},
+        **dtypes,
         "THREADS": threads,
         "CHUNK_WORDS": words,
         "QUARTER_TURN": ", ".join(map(repr, rules.QUARTER_TURN)),
@@ -51,27 +46,26 @@ def plan(name: str, variant: Overrides, constants: Constants = (), **dtypes: str
         "BOUNDS_SLACK": rules.BOUNDS_SLACK,
         **dict(constants),
     }
-    return Plan(CudaKernel(f"{name}.cu", name, macros, variant), threads, words)
+    return Plan(kernel_for(name, macros, variant), threads, words)
 
 
-def _pair_plan(host: Host, name: str, pairs: Pairs) -> Plan:
-    return plan(name, host.variant, FIRST_T=pairs.first.dtype, SECOND_T=pairs.second.dtype)
+def _compare(host: Host, kind: str, pairs: Pairs, polygon: Constants, sizes: Shape, *arrays: Array) -> None:
+    """With the constants of a `polygon`, its kernels take the place of those for boxes, and need no angle."""
+    name, turn = (f"polygon_iou_{kind}", ()) if polygon else (f"box_iou_{kind}", (pairs.clockwise,))
+    chosen = plan(name, host.variant, polygon, FIRST_T=pairs.first.dtype, SECOND_T=pairs.second.dtype)
+    # A thread for each pair; or for each column of a tile of rows.
+    blocks = blocks_for(sizes[-1], chosen.threads) * (blocks_for(sizes[0], _WORD) if len(sizes) == 2 else 1)
+    inputs = pairs.first, pairs.second, *sizes, pairs.over_first, *turn
+    chosen.kernel.launch(host, blocks, chosen.threads, *inputs, *arrays)
 
 
-def iou(host: Host, pairs: Pairs, ious: Array) -> None:
-    arguments = pairs.first, pairs.second, *ious.shape, pairs.over_first, pairs.clockwise, ious
-    if len(ious.shape) == 1:
-        _pair_plan(host, "box_iou_aligned", pairs).launch(host, ious.size, *arguments)
-    else:
-        _pair_plan(host, "box_iou_pairwise", pairs).launch_pairwise(host, ious, *arguments)
+def iou(host: Host, pairs: Pairs, ious: Array, polygon: Constants = ()) -> None:
+    _compare(host, "aligned" if len(ious.shape) == 1 else "pairwise", pairs, polygon, ious.shape, ious)
 
 
-def iou_backward(host: Host, pairs: Pairs, *gradients: Array) -> None:
+def iou_backward(host: Host, pairs: Pairs, *gradients: Array, polygon: Constants = ()) -> None:
     """`gradients`: the incoming one, then where the two results go."""
-    count, chosen = pairs.first.shape[0], _pair_plan(host, "box_iou_backward", pairs)
-    chosen.launch(
-        host, count, pairs.first, pairs.second, count, pairs.over_first, pairs.clockwise, *gradients
-    )
+    _compare(host, "backward", pairs, polygon, pairs.first.shape[:1], *gradients)
 
 
 def nms(host: Host, args: NmsArgs[Array], constants: Constants = (), fields: int = 6) -> Array:

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from rtkernels.ops.deform_conv.rules import ConvolveArgs, Form, Gradients
 from rtkernels.ops.sampling import cuda as sampling
+from rtkernels.ops.sampling.cuda import Plan, plan_for
 from rtkernels.ops.sampling.filters import BILINEAR
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import CudaKernel, blocks_for
+from rtkernels.runtime.launch import blocks_for
 from rtkernels.runtime.route import Overrides
-from rtkernels.runtime.source import C_TYPES
 
 LAUNCH = {
     "deform_conv_forward_threads": 256,
@@ -26,32 +26,22 @@ LAUNCH = {
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)  # where the channels go
 
 
-class Plan(NamedTuple):
-    kernel: CudaKernel
-    threads: int
-    samples_per_block: int
-
-
 @lru_cache(maxsize=1024)
 def plan(form: Form, dtypes: tuple[str, ...], alignment: int, variant: Overrides, sink: str = "") -> Plan:
     """The forward kernel, or with a `sink` the backward one. `dtypes` are of input, offset and mask."""
     name, table = "deform_conv_backward" if sink else "deform_conv_forward", launch_table(variant)
-    threads = table[f"{name}_threads"]
     widest = min(16 // ITEMSIZE[form.real], form.group_channels & -form.group_channels)
     strip = sampling.strip_for(form.offset_channels, dtypes[0], alignment, table["deform_conv_lanes"], widest)
     macros = {
-        **{macro: C_TYPES[x] for macro, x in zip(("INPUT_T", "OFFSET_T", "MASK_T"), dtypes, strict=True)},
-        "REAL_T": C_TYPES[form.real],
+        **dict(zip(("INPUT_T", "OFFSET_T", "MASK_T"), dtypes, strict=True)),
+        "REAL_T": form.real,
         "CHANNELS": form.offset_channels,
         "OFFSET_GROUPS": form.offset_groups,
         "GROUP_CHANNELS": form.group_channels,
         "GROUPS": form.groups,
-        "THREADS": threads,
-        **strip.macros(),
-        **BILINEAR.macros(),
-        **({"SINK": sink} if sink else {}),
+        "SINK": sink,
     }
-    return Plan(CudaKernel(f"{name}.cu", name, macros, variant), threads, threads // strip.lanes)
+    return plan_for(name, variant, table[f"{name}_threads"], strip, BILINEAR, macros)
 
 
 def _strided(array: Array | None) -> tuple[Array | None, Shape]:
@@ -97,7 +87,7 @@ class _Tiles:
         samples = len(tile) * self.form.offset_groups * call.taps
         where = (*sides, *call.stride, *call.padding, *call.dilation), tile.start, samples
         arrays = *_strided(call.offset), *_strided(call.mask), self.buffer, *outputs
-        blocks = blocks_for(samples, chosen.samples_per_block)
+        blocks = blocks_for(samples, chosen.rows_per_block)
         chosen.kernel.launch(self.host, blocks, chosen.threads, self.input, *where, *arrays)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from rtkernels.ops.boxes import cuda as boxes
-from rtkernels.ops.boxes.rules import NmsArgs, Pairs
+from rtkernels.ops.boxes.rules import Pairs
 from rtkernels.ops.polygons import rules
 from rtkernels.ops.polygons.rules import HullArgs, InsideArgs, RectangleArgs
 from rtkernels.runtime.arrays import Array
@@ -14,44 +16,23 @@ def constants(corners: int) -> boxes.Constants:
     return ("CORNERS", corners), ("ROUNDING", rules.ROUNDING), ("CLEARLY_LESS", rules.CLEARLY_LESS)
 
 
-def _plan(host: Host, name: str, first: Array, second: Array) -> boxes.Plan:
-    return boxes.plan(
-        name, host.variant, constants(first.shape[1] // 2), FIRST_T=first.dtype, SECOND_T=second.dtype
-    )
-
-
-def iou(host: Host, pairs: Pairs, ious: Array) -> None:
-    first, second = pairs.first, pairs.second
-    arguments = first, second, *ious.shape, pairs.over_first, ious
-    if len(ious.shape) == 1:
-        _plan(host, "polygon_iou_aligned", first, second).launch(host, ious.size, *arguments)
-    else:
-        _plan(host, "polygon_iou_pairwise", first, second).launch_pairwise(host, ious, *arguments)
-
-
-def iou_backward(host: Host, pairs: Pairs, *gradients: Array) -> None:
-    """`gradients`: the incoming one, then where the two results go."""
-    count, chosen = pairs.first.shape[0], _plan(host, "polygon_iou_backward", pairs.first, pairs.second)
-    chosen.launch(host, count, pairs.first, pairs.second, count, pairs.over_first, *gradients)
-
-
-def nms(host: Host, args: NmsArgs[Array]) -> Array:
-    return boxes.nms(host, args, constants(4), rules.QUADRILATERAL.width + 1)
+iou = partial(boxes.iou, polygon=constants(4))
+iou_backward = partial(boxes.iou_backward, polygon=constants(4))
+nms = partial(boxes.nms, constants=constants(4), fields=rules.QUADRILATERAL.width + 1)
 
 
 def convex_iou(host: Host, args: HullArgs[Array], ious: Array) -> None:
-    iou(host, Pairs(args.pointsets, args.polygons), ious)
+    boxes.iou(host, Pairs(args.pointsets, args.polygons), ious, constants(9))
 
 
 def points_in_polygons(host: Host, args: InsideArgs[Array], inside: Array) -> None:
-    iou(host, Pairs(args.points, args.polygons), inside)
+    boxes.iou(host, Pairs(args.points, args.polygons), inside, constants(1))
 
 
-def convex_giou(host: Host, args: HullArgs[Array], results: Array) -> None:
-    sets, polygons, count = args.pointsets, args.polygons, results.shape[0]
-    _plan(host, "polygon_set_giou", sets, polygons).launch(host, count, sets, polygons, count, results)
+def _measure(name: str, host: Host, args: HullArgs[Array] | RectangleArgs[Array], results: Array) -> None:
+    chosen = boxes.plan(name, host.variant, constants(9), FIRST_T=args[0].dtype, SECOND_T=args[-1].dtype)
+    chosen.launch(host, results.shape[0], *args, results.shape[0], results)
 
 
-def min_area_polygons(host: Host, args: RectangleArgs[Array], results: Array) -> None:
-    sets, count = args.pointsets, results.shape[0]
-    _plan(host, "polygon_set_rectangle", sets, sets).launch(host, count, sets, count, results)
+convex_giou = partial(_measure, "polygon_set_giou")
+min_area_polygons = partial(_measure, "polygon_set_rectangle")

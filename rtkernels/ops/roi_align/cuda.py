@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from rtkernels.ops.checks import strides_for
 from rtkernels.ops.roi_align import rules
 from rtkernels.ops.roi_align.rules import Form, Regions
 from rtkernels.ops.sampling import cuda as sampling
+from rtkernels.ops.sampling.cuda import Plan, kernel_for, plan_for
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.route import Overrides
-from rtkernels.runtime.source import C_TYPES
 
 LAUNCH = {
     "roi_forward_threads": 256,
@@ -41,43 +41,19 @@ _PATCH_SIDE, _MOST_GATHER_THREADS, _MOST_GATHER_CHANNELS = 4, 256, 4
 _LATTICE_WORDS = 32  # room for a Lattice of roi_lattice.cuh, in any dtype
 
 
-class Plan(NamedTuple):
-    kernel: CudaKernel
-    threads: int
-    spans: int
-    least_blocks: int
-
-
 def _lattice_macros(form: Form, levels: int) -> dict[str, object]:
     return {
-        "ROI_T": C_TYPES[form.roi_dtype],
-        "REAL_T": C_TYPES[form.real],
+        "ROI_T": form.roi_dtype,
+        "REAL_T": form.real,
         "LEVELS": levels,
         "REACH": int(form.reach) if math.isfinite(form.reach) else -1,
         "MAX_UNBOUNDED_SAMPLES": rules.MAX_UNBOUNDED_SAMPLES,
     }
 
 
-def _plan(
-    name: str,
-    form: Form,
-    levels: int,
-    variant: Overrides,
-    strip: sampling.Strip,
-    threads: int,
-    **others: object,
-) -> Plan:
-    macros = {
-        **_lattice_macros(form, levels),
-        "FEATURE_T": C_TYPES[form.dtype],
-        "CHANNELS": form.channels,
-        "THREADS": threads,
-        **strip.macros(),
-        **form.filter.macros(),
-        **others,
-    }
-    spans, least_blocks = blocks_for(form.channels, strip.channels), launch_table(variant)["roi_least_blocks"]
-    return Plan(CudaKernel(f"{name}.cu", name, macros, variant), threads, spans, least_blocks)
+def _macros(form: Form, levels: int, planar_maps: bool, **others: object) -> dict[str, object]:
+    own = {"FEATURE_T": form.dtype, "CHANNELS": form.channels, "PLANAR_MAPS": planar_maps}
+    return _lattice_macros(form, levels) | own | others
 
 
 @lru_cache(maxsize=1024)
@@ -96,17 +72,16 @@ def plan(
     # Atomics want a long run of one pixel's channels, whatever the layout of the bins.
     lanes = 1 if planar_maps else table["roi_planar_lanes" if planar_bins and not sink else "roi_lanes"]
     strip = sampling.strip_for(form.channels, form.dtype, alignment, lanes, 4 if sink else 8)
-    macros = {"PLANAR_MAPS": planar_maps, "PLANAR_BINS": planar_bins, **({"SINK": sink} if sink else {})}
-    return _plan(name, form, levels, variant, strip, threads, **macros)
+    macros = _macros(form, levels, planar_maps, PLANAR_BINS=planar_bins, SINK=sink)
+    return plan_for(name, variant, threads, strip, form.filter, macros)
 
 
 @lru_cache(maxsize=1024)
 def window_plan(form: Form, levels: int, variant: Overrides) -> Plan:
     table = launch_table(variant)
     size = min(table["roi_window_kilobytes"], _MOST_WINDOW_KILOBYTES) << 10
-    macros = {"PLANAR_MAPS": True, "PLANAR_BINS": True, "WINDOW_BYTES": size}
-    strip = sampling.Strip(1, 1, 4)
-    return _plan("roi_window_forward", form, levels, variant, strip, table["roi_forward_threads"], **macros)
+    macros, strip = _macros(form, levels, True, PLANAR_BINS=True, WINDOW_BYTES=size), sampling.Strip(1, 1, 4)
+    return plan_for("roi_window_forward", variant, table["roi_forward_threads"], strip, form.filter, macros)
 
 
 @lru_cache(maxsize=1024)
@@ -118,27 +93,22 @@ def gather_plan(
     most = max(1, min(table["roi_gather_channels"], _MOST_GATHER_CHANNELS) * 4 // ITEMSIZE[form.real])
     held = min(most, blocks_for(form.channels, _WARP))
     width = max(1, min(held & -held, alignment // ITEMSIZE[form.dtype], form.channels & -form.channels))
-    macros = {
-        "PLANAR_MAPS": planar_maps,
-        "OUT_T": C_TYPES[dtype],
-        "BINS_AT_ONCE": min(table["roi_gather_bins"], _WARP),
-        "LATTICE_WORDS": _LATTICE_WORDS,
-    }
+    strip, bins = sampling.Strip(width, _WARP, held // width), min(table["roi_gather_bins"], _WARP)
+    macros = _macros(form, levels, planar_maps, OUT_T=dtype, BINS_AT_ONCE=bins, LATTICE_WORDS=_LATTICE_WORDS)
     threads = min(table["roi_gather_threads"], _MOST_GATHER_THREADS * 4 // ITEMSIZE[form.real])
-    return _plan(
-        "roi_gather", form, levels, variant, sampling.Strip(width, _WARP, held // width), threads, **macros
-    )
+    return plan_for("roi_gather", variant, threads, strip, form.filter, macros)
 
 
 @lru_cache(maxsize=256)
 def lay_out_kernel(form: Form, levels: int, variant: Overrides) -> CudaKernel:
-    macros = _lattice_macros(form, levels) | {"LATTICE_WORDS": _LATTICE_WORDS}
-    return CudaKernel("roi_lay_out.cu", "roi_lay_out", macros, variant)
+    return kernel_for(
+        "roi_lay_out", _lattice_macros(form, levels) | {"LATTICE_WORDS": _LATTICE_WORDS}, variant
+    )
 
 
 @cache
 def transpose_kernel(destination: str, source: str) -> CudaKernel:
-    return CudaKernel("transpose.cu", "transpose", {"TO_T": C_TYPES[destination], "FROM_T": C_TYPES[source]})
+    return kernel_for("transpose", {"TO_T": destination, "FROM_T": source})
 
 
 def _transposed(host: Host, array: Array, shape: Shape, dtype: str, to_channels_last: bool) -> Array:
@@ -162,8 +132,8 @@ def _box_arguments(regions: Regions) -> tuple[Any, ...]:
 
 
 def _launch(host: Host, chosen: Plan, splits: bool, regions: Regions, *arrays: Any) -> None:
-    boxes = regions.rois.shape[0]
-    grid = boxes, min(chosen.spans, blocks_for(chosen.least_blocks, boxes), _MOST_ROWS) if splits else 1
+    boxes, least_blocks = regions.rois.shape[0], launch_table(host.variant)["roi_least_blocks"]
+    grid = boxes, min(chosen.spans, blocks_for(least_blocks, boxes), _MOST_ROWS) if splits else 1
     chosen.kernel.launch(host, grid, chosen.threads, *_box_arguments(regions), *arrays)
 
 
@@ -204,7 +174,7 @@ def _gathered(host: Host, regions: Regions, grad_output: Array) -> list[Array]:
     """The features' gradients without atomics, from a `grad_output` with channels last."""
     form, shapes, channels_last = regions.form, regions.shapes, regions.channels_last
     layout = form, len(shapes), sampling.alignment(grad_output), not channels_last
-    kernel, threads, spans, _ = gather_plan(*layout, form.dtype, host.variant)
+    kernel, threads, _, spans = gather_plan(*layout, form.dtype, host.variant)
     images, boxes, warps = shapes[0][0], regions.rois.shape[0], threads // _WARP
     patches = sum(blocks_for(h, _PATCH_SIDE) * blocks_for(w, _PATCH_SIDE * warps) for *_, h, w in shapes)
     blocks = images * patches * spans

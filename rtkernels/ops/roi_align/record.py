@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rtkernels.ops.boxes.record.iou import rotated_boxes
+from rtkernels.ops.boxes.record import rotated_boxes
 from rtkernels.ops.roi_align import plain_form
 from rtkernels.ops.roi_align.rules import PoolArgs
 from rtkernels.tune import rows

@@ -4,26 +4,20 @@ from __future__ import annotations
 
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from rtkernels.ops.sample.rules import MAX_OUT_AXES
 from rtkernels.ops.sample.strided import Form, StridedSamples
 from rtkernels.ops.sampling import cuda as sampling
+from rtkernels.ops.sampling.cuda import Plan, plan_for
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import CudaKernel, blocks_for
+from rtkernels.runtime.launch import blocks_for
 from rtkernels.runtime.route import Overrides
-from rtkernels.runtime.source import C_TYPES
 
 LAUNCH = {"sample_threads": 128, "sample_lanes": 32}
 _ROW_TABLE = 4 * (1 + MAX_OUT_AXES)
-
-
-class Plan(NamedTuple):
-    kernel: CudaKernel
-    threads: int
-    units_per_block: int
 
 
 @lru_cache(maxsize=1024)
@@ -35,28 +29,25 @@ def plan(name: str, form: Form, alignment: int, variant: Overrides, sink: str | 
     )
     types = zip(("POINT_T", "WEIGHT_T", "ORIGIN_T"), form.dtypes, strict=True)
     macros = {
-        "VALUE_T": C_TYPES[form.value_dtype],
-        **{macro: C_TYPES[dtype or form.real] for macro, dtype in types},
-        "REAL_T": C_TYPES[form.real],
+        "VALUE_T": form.value_dtype,
+        **{macro: dtype or form.real for macro, dtype in types},
+        "REAL_T": form.real,
         "CHANNELS": form.channels,
         "AXES": axes,
         "AXIS_BORDERS": ", ".join(f"Border::{border}" for border in form.borders),
         "PARAMETERS": form.filter.parameters,
         "TERMS": axes * form.filter.taps**2 if form.filter.polynomials else 1,
         "ROW_TABLE": _ROW_TABLE,
-        "THREADS": (threads := table["sample_threads"]),
-        **strip.macros(),
-        **form.filter.macros(),
-        **({"SINK": sink} if sink else {}),
+        "SINK": sink,
     }
-    return Plan(CudaKernel(f"{name}.cu", name, macros, variant), threads, threads // strip.lanes)
+    return plan_for(name, variant, table["sample_threads"], strip, form.filter, macros)
 
 
 def _launch(host: Host, call: StridedSamples, chosen: Plan, together: int, *own: Any) -> None:
     table = [number for axis, size in enumerate(call.rows) for number in (size, *call.strides(axis))]
     inner, rows = [stride for axis in (-3, -2, -1) for stride in call.strides(axis)], prod(call.rows)
     chosen.kernel.launch(
-        *(host, blocks_for(rows * call.groups // together, chosen.units_per_block), chosen.threads),
+        *(host, blocks_for(rows * call.groups // together, chosen.rows_per_block), chosen.threads),
         *(*call.operands, call.batch, call.parameters, call.parameters.strides[0] if call.parameters else 0),
         *(call.polynomials or (0,), table + [0] * (_ROW_TABLE - len(table)), len(call.rows), inner),
         *(rows, call.images, call.sides, call.groups, call.points, *own),

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+from rtkernels.ops.sampling.filters import Filter
 from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import CudaKernel, blocks_for
+from rtkernels.runtime.route import BUILT_IN, Overrides
 from rtkernels.runtime.source import C_TYPES
 
 ATOMIC, MEASURE, FIXED_POINT = "SINK_ATOMIC", "SINK_MEASURE", "SINK_FIXED_POINT"
@@ -50,16 +52,35 @@ def strip_for(channels: int, dtype: str, aligned_bytes: int, most_lanes: int, mo
     return Strip(width, lanes, min(blocks_for(vectors, lanes), max(1, _MOST_CHANNELS_PER_THREAD // width)))
 
 
+def kernel_for(name: str, macros: Mapping[str, Any], variant: Overrides = BUILT_IN) -> CudaKernel:
+    """That of the file NAME.cu. A macro whose name ends in _T is a dtype, and an empty one is left out."""
+    given = {key: C_TYPES[x] if key.endswith("_T") else x for key, x in macros.items() if x not in (None, "")}
+    return CudaKernel(f"{name}.cu", name, given, variant)
+
+
+class Plan(NamedTuple):
+    kernel: CudaKernel
+    threads: int
+    rows_per_block: int
+    spans: int  # how many times the strip must move along to cover a row
+
+
+def plan_for(
+    name: str, variant: Overrides, threads: int, strip: Strip, filter: Filter, macros: Mapping[str, Any]
+) -> Plan:
+    """Of a kernel whose threads share rows of `CHANNELS` channels."""
+    kernel = kernel_for(name, {"THREADS": threads, **strip.macros(), **filter.macros(), **macros}, variant)
+    return Plan(kernel, threads, threads // strip.lanes, blocks_for(macros["CHANNELS"], strip.channels))
+
+
 @cache
 def finish_kernel(real: str) -> CudaKernel:
-    return CudaKernel("fixed_point_finish.cu", "fixed_point_finish", {"REAL_T": C_TYPES[real]})
+    return kernel_for("fixed_point_finish", {"REAL_T": real})
 
 
 @cache
 def sum_kernel(real: str, dtype: str) -> CudaKernel:
-    return CudaKernel(
-        "sum_middle_axis.cu", "sum_middle_axis", {"REAL_T": C_TYPES[real], "OUT_T": C_TYPES[dtype]}
-    )
+    return kernel_for("sum_middle_axis", {"REAL_T": real, "OUT_T": dtype})
 
 
 def sum_middle_axis(host: Host, parts: Array, count: int, inner: int, out: Array) -> None:

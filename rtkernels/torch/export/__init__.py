@@ -1,6 +1,6 @@
 """Teaches both of torch's ONNX exporters our operators, at no cost to a call.
 
-An operator's onnx_form.py says what it becomes; `dynamo` and `torchscript` put those nodes into the graphs of
+An operator's onnx.py says what it becomes; `dynamo` and `torchscript` put those nodes into the graphs of
 the two exporters. Only those two import the onnx packages, and only during an export.
 """
 

@@ -11,7 +11,7 @@ from box_cases import assert_near, exact_iou, greedy, random_boxes
 import rtkernels
 import rtkernels.torch
 from rtkernels import box_iou_rotated, ext, nms_rotated
-from rtkernels.ops.boxes.record import iou, nms
+from rtkernels.ops.boxes import record
 from rtkernels.tune.timing import hold
 
 BOXES, SCORES, LABELS = random_boxes(30, 30), torch.linspace(0, 1, 30), torch.arange(30) % 2
@@ -121,10 +121,10 @@ def test_bad_arguments_are_named(name, call, error, message):
 
 def test_the_benchmarks_contenders_agree():
     for contest in (
-        iou._contest("cpu", 60, 60),
-        nms._contest("cpu", 60, True),
-        iou._loss("cpu", 60),
+        record.contest(lambda: record._pairs(60, 60), "cpu"),
+        record.contest(lambda: record._detections(60, overlapping=True), "cpu"),
+        record._loss("cpu", 60),
     ):
         assert not any(timing.problem for timing in hold(contest, seconds=0))
-    overlapping = iou.rotated_boxes(2048, overlapping=True)
+    overlapping = record.rotated_boxes(2048, overlapping=True)
     assert box_iou_rotated(overlapping, overlapping).min() > 0

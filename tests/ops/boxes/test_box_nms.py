@@ -9,8 +9,7 @@ from box_cases import AWKWARD_PAIRS, exact_iou, greedy, lattice_boxes, random_bo
 import rtkernels
 from rtkernels import box_iou_rotated, nms_rotated
 from rtkernels.ops.boxes import cpu_index, cpu_nms, cuda, rules
-from rtkernels.ops.boxes.record.iou import rotated_boxes
-from rtkernels.ops.boxes.record.nms import aerial_boxes
+from rtkernels.ops.boxes.record import aerial_boxes, rotated_boxes
 from rtkernels.runtime import emulator, route
 from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.host import NumpyHost

@@ -9,8 +9,8 @@ from polygon_cases import assert_near, lattice_rows, outlines, random_rows, rati
 import rtkernels
 from rtkernels import box_iou_quadri, nms_quadri
 from rtkernels.ops.boxes import cpu_nms
-from rtkernels.ops.boxes.record.iou import rotated_boxes
-from rtkernels.ops.polygons.record.quadri_iou import quadrilaterals
+from rtkernels.ops.boxes.record import rotated_boxes
+from rtkernels.ops.polygons.record import quadrilaterals
 from rtkernels.runtime import route
 
 SQUARE = torch.tensor([[0.0, 0, 2, 0, 2, 2, 0, 2]]).double()

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from rtkernels.ops.sample.rules import GatherArgs, Where
-from rtkernels.ops.sampling.onnx_form import in_pieces, pixel_table, weighted_rows, working_dtype
+from rtkernels.ops.sampling.onnx import in_pieces, pixel_table, weighted_rows, working_dtype
 
 if TYPE_CHECKING:
     from rtkernels.onnx._graph import Value

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rtkernels.onnx._form import CUSTOM_FORMS
+from rtkernels.onnx._node import FLOAT_PAIRS, Allocate, CustomNode
+from rtkernels.ops.checks import Description
+from rtkernels.ops.roi_align import POOL, rules
 from rtkernels.ops.roi_align.rules import PoolArgs, Pooling, level_of
-from rtkernels.ops.sampling.onnx_form import (
+from rtkernels.ops.sampling.onnx import (
     GATHER_BUDGET,
     ceil_div,
     corner_grid,
@@ -17,6 +20,8 @@ from rtkernels.ops.sampling.onnx_form import (
     weighted_rows,
     working_dtype,
 )
+from rtkernels.runtime.arrays import CPU, Array
+from rtkernels.runtime.host import NumpyHost
 
 if TYPE_CHECKING:
     from rtkernels.onnx._graph import Value
@@ -240,3 +245,41 @@ def _neighbours(position: Value, size: Value) -> tuple[Value, Value, Value]:
     fraction, pixel = position - below, below.cast("int32")
     index = graph.stack([pixel, pixel + 1]).at_most(size - 1)
     return index, graph.stack([1 - fraction, fraction]), inside
+
+
+# MMCVRoIAlignRotated, in the domains mmcv and mmdeploy.
+
+
+def _pooling(output_height: int, output_width: int, spatial_scale: float, **others: Any) -> Pooling:
+    return rules.make_pooling((output_height, output_width), [spatial_scale], **others)
+
+
+def _run(allocate: Allocate, features: Array, rois: Array, **attributes: Any) -> None:
+    arguments = PoolArgs([features], rois, _pooling(**attributes))
+    POOL.run(NumpyHost(), arguments, out=[allocate(POOL.infer(arguments).shape)])
+
+
+def _lower(features: Value, rois: Value, **attributes: Any) -> Value:
+    pooling = _pooling(**attributes)
+    # Only the attributes and dtypes are known here.
+    rules.check(
+        [Description((1, 1, 1, 1), features.dtype, CPU)], Description((1, 6), rois.dtype, CPU), pooling
+    )
+    return roi_align_rotated(PoolArgs([features], rois, pooling))
+
+
+NODE = CustomNode(
+    op_type=OP_TYPE,
+    domains=("mmcv", "mmdeploy"),
+    signatures=tuple((values, coordinates, values) for values, coordinates in FLOAT_PAIRS),
+    attributes={
+        "output_height": int,
+        "output_width": int,
+        "spatial_scale": float,
+        "sampling_ratio": int,
+        "aligned": int,
+        "clockwise": int,
+    },
+    run=_run,
+    lower=_lower,
+)

@@ -11,7 +11,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from rtkernels.ops.boxes.rules import BOUNDS_SLACK, IouArgs
-from rtkernels.ops.sampling.onnx_form import in_pieces, working_dtype
+from rtkernels.ops.sampling.onnx import in_pieces, working_dtype
 
 if TYPE_CHECKING:
     from rtkernels.onnx._graph import Value

@@ -7,8 +7,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rtkernels.onnx._form import CUSTOM_FORMS
+from rtkernels.onnx._node import FLOAT_PAIRS, Allocate, CustomNode
+from rtkernels.ops.attention import PLAIN
 from rtkernels.ops.attention.rules import FusedArgs, PlainArgs
-from rtkernels.ops.sampling.onnx_form import corner_grid, in_pieces, pixel_table, weighted_rows, working_dtype
+from rtkernels.ops.sampling.onnx import corner_grid, in_pieces, pixel_table, weighted_rows, working_dtype
+from rtkernels.runtime.arrays import Array
+from rtkernels.runtime.host import NumpyHost
 
 if TYPE_CHECKING:
     from rtkernels.onnx._graph import Value
@@ -182,3 +186,51 @@ def _nearest(location: Value, size: Value) -> tuple[Value, Value]:
     valid = location.is_finite() & (size > 0)
     pixel = (location.where(valid, 0).clip(0, 1) * size + 0.5).cast("int32")
     return pixel.at_most((size.cast("int32") - 1).at_least(0)), valid.cast("int32")
+
+
+# mmdeploy::MMCVMultiScaleDeformableAttention, and TensorRT's plug-in, which keeps the heads apart.
+
+
+def _run(
+    allocate: Allocate, value: Array, shapes: Array, starts: Array, locations: Array, weights: Array
+) -> None:
+    arguments = PlainArgs(value, shapes, (), locations, weights)
+    output = allocate(PLAIN.infer(arguments).shape)
+    PLAIN.run(NumpyHost(), arguments, out=[output], starts=starts)
+
+
+def _lower(value: Value, shapes: Value, starts: Value, locations: Value, weights: Value) -> Value:
+    return ms_deform_attn(PlainArgs(value, shapes, (), locations, weights), starts)
+
+
+NODE = CustomNode(
+    op_type=OP_TYPE,
+    domains=("mmdeploy",),
+    signatures=tuple(
+        (values, sizes, sizes, coordinates, coordinates, values)
+        for values, coordinates in FLOAT_PAIRS
+        for sizes in ("int64", "int32")
+    ),
+    attributes={},  # im2col_step changes no result
+    run=_run,
+    lower=_lower,
+)
+
+
+def _run_by_head(allocate: Allocate, value: Array, *others: Array) -> None:
+    _run(lambda shape: allocate((*shape[:2], *value.shape[2:])).view(shape), value, *others)
+
+
+def _lower_by_head(value: Value, *others: Value) -> Value:
+    merged = _lower(value, *others)
+    return merged.reshape(merged.size(0), merged.size(1), value.size(2), value.size(3))
+
+
+TENSORRT_NODE = CustomNode(
+    op_type=TENSORRT_OP_TYPE,
+    domains=(TENSORRT_DOMAIN,),
+    signatures=tuple((real, "int32", "int32", real, real, real) for real in ("float32", "float16")),
+    attributes={},
+    run=_run_by_head,
+    lower=_lower_by_head,
+)

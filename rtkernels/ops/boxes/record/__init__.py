@@ -1,1 +1,0 @@
-"""The records of rotated IoU and NMS."""

@@ -1,1 +1,0 @@
-"""The records of the operators on quadrilaterals and point sets."""
