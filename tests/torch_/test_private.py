@@ -9,11 +9,11 @@ from commands import execute_python
 import rtkernels
 
 WITHOUT_PRIVATE_NAMES = """
-        import importlib.util, operator, pathlib, re, sys, torch, torch.onnx, rtkernels
+        import functools, importlib.util, pathlib, re, sys, torch, torch.onnx, rtkernels
         file, hidden = pathlib.Path(rtkernels.__file__).parent / "torch" / "private.py", []
         for path in re.findall(r'_find\\(\\s*"([\\w.]+)"', file.read_text()):
             parent, _, name = path.rpartition(".")
-            owner = operator.attrgetter(parent)(torch)
+            owner = functools.reduce(lambda x, part: getattr(x, part, None), parent.split("."), torch)
             if hasattr(owner, name):
                 hidden.append((owner, name, getattr(owner, name)))
                 delattr(owner, name)
