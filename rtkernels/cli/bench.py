@@ -27,7 +27,7 @@ from rtkernels.verify.records import records
 
 _PACKAGES = (
     "torch numba cupy-cuda13x cupy-cuda12x torchvision mmcv torch-ms-deform-attn deformops "
-    "onnxruntime transformers"
+    "onnxruntime transformers warp-lang"
 )
 # A timing's field: its heading and format.
 _COLUMNS = {

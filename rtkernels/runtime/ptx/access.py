@@ -3,18 +3,21 @@
 Each access remembers the range of addresses that it last fell into, so the usual test is two comparisons.
 Otherwise the scheduler's `resolve` finds the range, or records a fault. A warp whose addresses have a pattern
 is tested once and moves whole vectors; any other goes to the loops in `gathers`.
+
+After a fault, a warp skips the access and runs on to its next stop or loop. If it could leave at any access,
+LLVM would put off all arithmetic until after the last one, and spill everything that it had loaded.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rtkernels.runtime.ptx import gathers, state
 from rtkernels.runtime.ptx.context import SUPPORT
 from rtkernels.runtime.ptx.lanes import UNIFORM, WARP
-from rtkernels.runtime.ptx.llvm import MOSTLY, Value, size_of
+from rtkernels.runtime.ptx.llvm import MOSTLY, Value, joined, size_of
+from rtkernels.runtime.ptx.neighbours import Neighbours
 from rtkernels.runtime.ptx.parser import Memory
 from rtkernels.runtime.ptx.state import WRITES
 from rtkernels.runtime.ptx.syntax import Variable
@@ -40,9 +43,7 @@ class Address:
 
 def address_of(thread: Thread, operand: Memory, shared: bool) -> Address:
     base, likely = thread.base(operand.base).as_integer(), thread.body.likely
-    pattern = thread.pattern(operand.base) or (likely and likely.of(operand.base))
-    if not base.width and not thread.pattern(operand.base):
-        pattern = UNIFORM
+    pattern = thread.pattern(operand.base) or (likely and likely.of(operand.base) if base.width else UNIFORM)
     variable = operand.base if isinstance(operand.base, Variable) else None
     shared = shared or (variable is not None and variable.space == "shared")
     return Address(base, pattern.offsets if pattern else None, operand.offset, shared, variable)
@@ -55,11 +56,20 @@ def computed(base: Value, shared: bool) -> Address:
 class Access:
     """One instruction's access of `count` elements of an LLVM type in each lane."""
 
-    def __init__(self, thread: Thread, address: Address, kind: str, count: int, flags: int = 0) -> None:
+    def __init__(
+        self,
+        thread: Thread,
+        address: Address,
+        kind: str,
+        count: int,
+        flags: int = 0,
+        group: Neighbours | None = None,
+    ) -> None:
         self.thread, self.code, self.address = thread, thread.code, address
         self.kind, self.count, self.flags = kind, count, flags
         self.item = size_of(kind) // 8
         self.size = self.item * count
+        self.group = group or Neighbours(address.extra, address.extra)
         self.scalar = not address.base.width and address.offsets == UNIFORM.offsets
         variable = address.variable
         self.is_safe = thread.mode.trusted or bool(
@@ -71,61 +81,79 @@ class Access:
 
     def _register(self) -> tuple[Value, Value]:
         """Its tag, and the range that it remembers."""
-        context = self.thread.context
-        site = context.site(self.thread.place)
-        slot = 2 * site % state.FUNCTION_RANGES + (self.flags & WRITES)
-        if self.thread.is_kernel and not context.mode.checked:
-            slot, context.ranges = context.ranges, context.ranges + 1
+        thread, context = self.thread, self.thread.context
+        site = context.site(thread.place)
         tag = self.code.constant(4 * site + self.flags, "i64")
         if context.mode.counting:
             addresses = self._spilled("addresses", self._every_lane())
-            active = self.thread.active.resize(64)
-            context.support(self.code, "count", self.thread.worker, addresses, self.size, tag, active)
-        return tag, self.thread.worker.at(state.WORKER.size + state.RANGE_BYTES * slot)
+            context.support(
+                self.code, "count", thread.worker, addresses, self.size, tag, thread.active.resize(64)
+            )
+        if not self.group.known:
+            slot = 2 * site % state.FUNCTION_RANGES + (self.flags & WRITES)
+            if thread.is_kernel and not context.mode.checked:
+                slot, context.ranges = context.ranges, context.ranges + 1
+            self.group.known = thread.worker.at(state.WORKER.size + state.RANGE_BYTES * slot)
+        return tag, self.group.known
 
-    def _absolute(self, base: Value) -> Value:
-        absolute = base.resize(64, signed=True) + self.address.extra
+    def _absolute(self, base: Value, extra: int) -> Value:
+        absolute = base.resize(64, signed=True) + extra
         return absolute + self.thread.own("shared").load("i64") if self.address.shared else absolute
 
     def _every_lane(self) -> Value:
-        base, offsets = self.address.base, self.address.offsets
-        if base.width or not self.thread.width:
-            return self._absolute(base)
-        return self._absolute(base) + self.code.vector(offsets or (), "i64")
+        absolute = self._absolute(self.address.base, self.address.extra)
+        if absolute.width or not self.thread.width:
+            return absolute
+        return absolute + self.code.vector(self.address.offsets or (), "i64")
 
     def _spilled(self, purpose: str, value: Value | None = None) -> Value:
         """Scratch memory for a warp's worth of the widest access."""
-        scratch = self.code.scratch(purpose, f"[{WARP * gathers.WIDEST * 2} x i8]")
+        scratch = self.code.scratch(purpose, f"[{WARP * gathers.WIDEST} x i8]")
         if value:
             scratch.store(value)
         return scratch
 
+    def _fits(self, known: Value, offsets: Sequence[int]) -> tuple[Value, Value]:
+        """The lowest lane's address, and whether all lanes follow the pattern inside the known range."""
+        base, group = self.address.base, self.group
+        if not group.test:
+            follows = self.code.constant(1, "i1")
+            if base.width:
+                rest = base - self.code.vector(offsets, base.kind)
+                base = rest.lane(0)
+                follows = (rest ^ base).any_bits().equals(0)
+            lowest = self._absolute(base, group.first + min(offsets))
+            span = group.last - group.first + max(offsets) - min(offsets) + self.size
+            group.test = lowest, follows & gathers.inside(known, lowest, self.size, span)
+        return group.test[0] + (self.address.extra - group.first), group.test[1]
+
     def _pointer(self) -> Value:
         """For one thread, or for a warp whose lanes share the address."""
+        thread, (base, extra) = self.thread, (self.address.base, self.address.extra)
         if self.is_safe and self.address.variable:
-            return self.thread.pointer_to(self.address.variable).at(self.address.extra)
-        absolute = self._absolute(self.address.base)
+            return thread.pointer_to(self.address.variable).at(extra)
         if self.is_safe:
-            return absolute.as_pointer()
+            return self._absolute(base, extra).as_pointer()
         tag, known = self._register()
-        thread = self.thread
-        return gathers.allowed(thread.context, thread.worker, known, tag, absolute, self.size, thread.faulted)
 
-    def _pattern_fits(self, known: Value, offsets: Sequence[int]) -> tuple[Value, Value]:
-        """The lowest lane's pointer, and whether all lanes follow the pattern inside the known range."""
-        base, follows = self.address.base, self.code.constant(1, "i1")
-        if base.width:
-            first = base.lane(0) - offsets[0]
-            agree = base.equals(first + self.code.vector(offsets, base.kind)).as_mask()
-            base, follows = first, (agree | ~self.thread.active).equals(-1)
-        lowest = self._absolute(base) + min(offsets)
-        span = max(offsets) - min(offsets) + self.size
-        return lowest.as_pointer(), follows & gathers.inside(known, lowest, self.size, span)
+        def resolve(name: str = "resolve") -> Value:
+            address = self._absolute(base, extra)
+            found = thread.context.support(self.code, name, thread.worker, address, self.size, tag, known, 0)
+            if thread.width:
+                return found.equals(0).choose(self._spilled("values").as_address(), found)
+            self.code.leave_if(found.equals(0), thread.faulted)
+            return found
+
+        if thread.mode.checked:
+            return resolve("check").as_pointer()
+        address, fits = self._fits(known, [0])
+        return gathers.allowed(fits, address, resolve)
 
     def _by_lanes(self, name: str, known: Value, tag: Value, values: Value) -> None:
         addresses = self._spilled("addresses", self._every_lane())
         status = self.code.call(name, [self.thread.worker, known, tag, self.thread.active, addresses, values])
-        self.code.leave_if(status.differs(0), self.thread.faulted)
+        if not self.thread.width:
+            self.code.leave_if(status.differs(0), self.thread.faulted)
 
     def load(self, volatile: bool = False) -> list[Value]:
         code = self.code
@@ -135,10 +163,10 @@ class Access:
         (tag, known), offsets, ways = self._register(), self.address.offsets, []
         pieces = offsets and self._pieces(offsets)
         if offsets and pieces:
-            pointer, fits = self._pattern_fits(known, offsets)
+            address, fits = self._fits(known, offsets)
             code.branch(fits, quick := code.new_label(), slow := code.new_label(), MOSTLY)
             code.begin(quick)
-            ways.append((self._load_pieces(pointer, offsets, pieces), code.label))
+            ways.append((self._load_pieces(address.as_pointer(), offsets, pieces), code.label))
             code.jump(done := code.new_label())
             code.begin(slow)
         self._by_lanes(f"{SUPPORT}gather{self.size}", known, tag, values := self._spilled("values"))
@@ -157,8 +185,7 @@ class Access:
 
     def _by_lane(self, elements: Sequence[Value]) -> Value:
         """Each lane's elements side by side, as they lie in memory."""
-        whole = _joined([each.spread(WARP) for each in elements])
-        count = len(elements)
+        whole, count = joined([each.spread(WARP) for each in elements]), len(elements)
         return (
             whole.shuffle(n % count * WARP + n // count for n in range(WARP * count)) if count > 1 else whole
         )
@@ -190,7 +217,7 @@ class Access:
             vector = pointer.at(piece.start * self.item).load(self.kind, len(piece))
             loaded.append(vector.shuffle(n % len(piece) for n in range(size)))
             position |= {element: number * size + element - piece.start for element in piece}
-        return _joined(loaded).shuffle(position[element] for element in self._elements(offsets))
+        return joined(loaded).shuffle(position[element] for element in self._elements(offsets))
 
     def store(self, values: Sequence[Value], volatile: bool = False) -> None:
         code = self.code
@@ -201,24 +228,25 @@ class Access:
             return
         (tag, known), offsets, by_lane = self._register(), self.address.offsets, self._by_lane(values)
         done = code.new_label()
-        if offsets and self._elements(offsets) == [*range(WARP * self.count)] and self._pieces(offsets):
-            pointer, fits = self._pattern_fits(known, offsets)
+        if offsets and [offset - offsets[0] for offset in offsets] == [
+            *range(0, WARP * self.size, self.size)
+        ]:
+            address, fits = self._fits(known, offsets)
             with code.when(fits & self.thread.active.equals(-1), MOSTLY):
-                pointer.store(by_lane)
+                address.as_pointer().store(by_lane)
                 code.jump(done)
                 code.begin(code.new_label())
         self._by_lanes(f"{SUPPORT}scatter{self.size}", known, tag, self._spilled("values", by_lane))
         code.jump(done)
         code.begin(done)
 
-    def update(self, name: str, change: Callable[..., Value], operands: Sequence[Value]) -> list[Value]:
-        """An atomic. `change(old, *operands)` gives an element's new value; `name` identifies it."""
+    def update(self, update: gathers.Update, operands: Sequence[Value]) -> list[Value]:
+        """An atomic, which gives the old elements."""
         thread, mode = self.thread, self.thread.mode
         locked = not self.address.shared and not mode.checked
-        loop = f"{name}.{locked}"
+        loop = f"{update.name}.{update.elements}.{update.gives_old}.{locked}.{thread.width}"
         if loop not in thread.context.listing.functions:
-            each = len(operands) // self.count
-            gathers.define_update(thread.context, loop, self.kind, self.count, each, change, locked)
+            gathers.define_update(thread.context, loop, update, locked, by_warp=bool(thread.width))
         tag, known = (self.code.constant(0, "i64"), thread.worker) if mode.trusted else self._register()
         values = self._spilled("values", self._by_lane(operands) if thread.width else None)
         for n, operand in enumerate(() if thread.width else operands):
@@ -227,14 +255,6 @@ class Access:
         if thread.width:
             return self._by_element(values.load(self.kind, WARP * self.count))
         return [values.at(n * self.item).load(self.kind) for n in range(self.count)]
-
-
-def _joined(vectors: list[Value]) -> Value:
-    """One after another. They have one length, and the last may be repeated as padding."""
-    while len(vectors) > 1:
-        pairs: Any = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-        vectors = [left.shuffle(range(2 * left.width), right) for left, right in pairs]
-    return vectors[0]
 
 
 def load(thread: Thread, address: Address, kind: str, count: int = 1) -> list[Value]:

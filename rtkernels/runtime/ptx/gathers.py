@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from rtkernels.runtime.ptx.context import SUPPORT, Context
 from rtkernels.runtime.ptx.lanes import WARP
-from rtkernels.runtime.ptx.llvm import MOSTLY, RARELY, Code, Value, size_of
+from rtkernels.runtime.ptx.llvm import MOSTLY, RARELY, Code, Value, joined, size_of
 from rtkernels.runtime.ptx.state import State
 
 WIDEST = 32  # bytes that one lane moves at once
@@ -21,31 +22,21 @@ _LANES_WORTH_A_VECTOR = 8
 
 
 def inside(known: Value, address: Value, alignment: int, span: int) -> Value:
-    begin, end = known.load("i64"), known.at(8).load("i64")
-    return (address >= begin) & (address <= end - span) & (address & alignment - 1).equals(0)
+    """Whether that many bytes from an aligned address lie in the known range. For a vector, in every lane."""
+    begin, last = known.load("i64"), known.at(8).load("i64") - span
+    if address.width:  # one test of many sign bits costs far less than many comparisons
+        return (((address - begin) | (last - address)).any_bits() >= 0) & (
+            address.any_bits() & alignment - 1
+        ).equals(0)
+    return (address >= begin) & (address <= last) & (address & alignment - 1).equals(0)
 
 
-def allowed(
-    context: Context,
-    worker: Value,
-    known: Value,
-    tag: Value,
-    address: Value,
-    size: int,
-    faulted: str,
-    lane: Value | int = 0,
-) -> Value:
-    """The pointer to use for one thread's access. After a fault, control goes to the label `faulted`."""
-    code, checked = address.code, context.mode.checked
-    if not checked:
-        fits, before = inside(known, address, size, size), code.label
-        code.branch(fits, done := code.new_label(), missed := code.new_label(), MOSTLY)
-        code.begin(missed)
-    found = context.support(code, "check" if checked else "resolve", worker, address, size, tag, known, lane)
-    code.leave_if(found.equals(0), faulted)
-    if checked:
-        return found.as_pointer()
-    after = code.label
+def allowed(fits: Value, address: Value, resolve: Callable[[], Value]) -> Value:
+    """The pointer for one thread's access: its own address if that fits, or else the scheduler's."""
+    code, before = address.code, address.code.label
+    code.branch(fits, done := code.new_label(), missed := code.new_label(), MOSTLY)
+    code.begin(missed)
+    found, after = resolve(), code.label
     code.jump(done)
     code.begin(done)
     return code.merge([(address, before), (found, after)]).as_pointer()
@@ -60,14 +51,22 @@ class _Loop:
         self.worker, self.known, self.tag, self.active, self.addresses, self.values = self.code.parameters
         self.faulted = self.code.new_label()
 
-    def address(self, lane: Value | int) -> Value:
+    def address(self, lane: Value) -> Value:
         return self.addresses.at(lane * 8).load("i64")
 
-    def pointer(self, lane: Value) -> Value:
-        if not self.context.mode.trusted or self.code.is_exported:
-            where = self.worker, self.known, self.tag, self.address(lane)
-            return allowed(self.context, *where, self.size, self.faulted, lane)
-        return self.address(lane).as_pointer()
+    def tested(self, lane: Value) -> Value:
+        """One lane's pointer."""
+        address, checked = self.address(lane), self.context.mode.checked
+
+        def resolve() -> Value:
+            given = self.worker, address, self.size, self.tag, self.known, lane
+            found = self.context.support(self.code, "check" if checked else "resolve", *given)
+            self.code.leave_if(found.equals(0), self.faulted)
+            return found
+
+        if checked:
+            return resolve().as_pointer()
+        return allowed(inside(self.known, address, self.size, self.size), address, resolve)
 
     @contextmanager
     def finishing_if(self, condition: Value) -> Iterator[None]:
@@ -76,87 +75,112 @@ class _Loop:
             self.code.finish(State.FINISHED)
             self.code.begin(self.code.new_label())
 
-    def end(self, clean_up: Callable[[], None] = lambda: None) -> None:
-        clean_up()
-        self.code.finish(State.FINISHED)
-        self.code.begin(self.faulted)
-        clean_up()
-        self.code.finish(State.FAULTED)
+    def if_all_inside(self) -> Iterator[None]:
+        """A loop of one turn, which ends the function, or of none. In it, even idle lanes are inside."""
+        code, active = self.code, self.active
+        with code.when(active.intrinsic("ctpop") >= _LANES_WORTH_A_VECTOR):
+            with code.when(active.differs(-1)):
+                busy = (active.resize(64) & code.vector([1 << lane for lane in range(WARP)], "i64")).differs(
+                    0
+                )
+                leader = self.address(active.intrinsic("cttz", flag="true").resize(64))
+                self.addresses.store(busy.choose(self.addresses.load("i64", WARP), leader))
+            with self.finishing_if(
+                inside(self.known, self.addresses.load("i64", WARP), self.size, self.size)
+            ):
+                yield
 
 
 def define_gather_and_scatter(context: Context, size: int) -> None:
     """They are the same for every kernel, so the scheduler's module holds them."""
-    kind = f"i{8 * size}"
     for name in ("gather", "scatter"):
         loop = _Loop(context, f"{SUPPORT}{name}{size}", size, "")
         code, active, reads = loop.code, loop.active, name == "gather"
-        with code.when(active.intrinsic("ctpop") >= _LANES_WORTH_A_VECTOR):
-            addresses, leader = (
-                loop.addresses.load("i64", WARP),
-                active.intrinsic("cttz", flag="true").resize(64),
-            )
-            first = loop.address(leader) - leader * size
-            agree = addresses.equals(first + code.vector(range(0, WARP * size, size), "i64")).as_mask()
-            in_a_row = (agree | ~active if reads else agree & active).equals(-1)
-            with loop.finishing_if(in_a_row & inside(loop.known, first, size, WARP * size)):
-                source, target = (first.as_pointer(), loop.values)[:: 1 if reads else -1]
-                target.store(source.load("i8", WARP * size))
+
+        def move(memory: Value, own: Value, count: int = size, reads: bool = reads) -> None:
+            (own if reads else memory).store((memory if reads else own).load("i8", count))
+
+        first, last = loop.addresses.load("i64"), loop.addresses.at(8 * (WARP - 1)).load("i64")
+        may_be_a_row = (last - first).equals((WARP - 1) * size) & (reads or active.equals(-1))
+        with code.when(may_be_a_row & inside(loop.known, first, size, WARP * size)):
+            rest = loop.addresses.load("i64", WARP) - code.vector(range(0, WARP * size, size), "i64")
+            with loop.finishing_if((rest ^ first).any_bits().equals(0)):
+                move(first.as_pointer(), loop.values, WARP * size)
+        for _ in loop.if_all_inside():
             if reads:
-                safe = active.as_truths().choose(addresses, loop.address(leader))
-                with loop.finishing_if(inside(loop.known, safe, size, size).as_mask().equals(-1)):
-                    _gather_all(loop, safe, kind)
+                _gather_all(loop)
+            for lane in () if reads else code.each_lane(active):
+                move(loop.address(lane).as_pointer(), loop.values.at(lane * size))
         for lane in code.each_lane(active):
-            source, target = (loop.pointer(lane), loop.values.at(lane * size))[:: 1 if reads else -1]
-            target.store(source.load(kind))
-        loop.end()
+            move(loop.tested(lane), loop.values.at(lane * size))
+        code.finish(State.FINISHED)
+        code.begin(loop.faulted)
+        code.finish(State.FAULTED)
 
 
-def _gather_all(loop: _Loop, addresses: Value, kind: str) -> None:
+def _gather_all(loop: _Loop) -> None:
     """Builds whole vectors, since a wide load of many narrow stores stalls the processor."""
-    code, at_once = loop.code, max(1, min(WARP, 32 // loop.size))
-    loop.addresses.store(addresses, volatile=True)
+    at_once = WIDEST // loop.size
+    kind, count = ("i64", loop.size // 8) if loop.size >= 8 else (f"i{8 * loop.size}", 1)
     for first in range(0, WARP, at_once):
-        vector = Value(code, kind, at_once, "poison")
-        for n in range(at_once):
-            item = loop.addresses.at(8 * (first + n)).load("ptr", volatile=True).load(kind)
-            vector = code.emit(kind, at_once, f"insertelement {vector}, {item}, i32 {n}")
-        loop.values.at(first * loop.size).store(vector)
+        pointers = [loop.addresses.at(8 * (first + n)).load("ptr", volatile=True) for n in range(at_once)]
+        loop.values.at(first * loop.size).store(joined([each.load(kind, count) for each in pointers]))
 
 
-def define_update(
-    context: Context, name: str, kind: str, count: int, each: int, change: Callable[..., Value], locked: bool
-) -> None:
-    """`values` has `each` operands for each of a lane's `count` elements, and gets the old elements.
+class Update(NamedTuple):
+    """An atomic on some elements of an LLVM type. `change(old, *operands)` gives the new ones."""
+
+    name: str
+    kind: str
+    elements: int
+    operands: int  # for each element
+    change: Callable[..., Value]
+    gives_old: bool
+
+
+def define_update(context: Context, name: str, update: Update, locked: bool, by_warp: bool) -> None:
+    """`values` has each lane's operands, and gets the old elements.
 
     A plain update under a lock that a whole warp shares costs far less than the processor's own atomics.
     """
-    item = size_of(kind) // 8
-    loop = _Loop(context, name, item * count, "internal")
+    size, width = size_of(update.kind) // 8 * update.elements, update.elements * (update.elements > 1)
+    loop = _Loop(context, name, size, "internal")
     code = loop.code
-    held = code.slot("ptr", first=code.reserve("i32"))
+    held, stripe = code.slot("ptr", first=code.reserve("i32")), code.slot("i64", first=-1)
 
     def release() -> None:
         if locked:
             code.line(f"store atomic i32 0, {held.get()} release, align 4")
 
-    stripe = code.slot("i64", first=-1)
-    for lane in code.each_lane(loop.active):
-        pointer = loop.pointer(lane)
-        if locked:
+    def update_lanes(pointer_of: Callable[[Value], Value]) -> None:
+        for lane in code.each_lane(loop.active):
+            pointer, own = pointer_of(lane), loop.values.at(lane * (size * update.operands))
             wanted = pointer.as_address() >> _STRIPE_BITS
-            with code.when(wanted.differs(stripe.get()), RARELY):
+            with code.when(wanted.differs(stripe.get()) & locked, RARELY):
                 release()
-                lock = code.symbol(f"{SUPPORT}locks").at((wanted & LOCKS - 1) * LOCK_BYTES)
-                _acquire(lock)
-                held.set(lock)
+                held.set(lock := code.symbol(f"{SUPPORT}locks").at((wanted & LOCKS - 1) * LOCK_BYTES))
                 stripe.set(wanted)
-        for n in range(count):
-            own = loop.values.at((lane * count + n) * (each * item))
-            operands = [own.at(k * item).load(kind) for k in range(each)]
-            old = pointer.at(n * item).load(kind)
-            pointer.at(n * item).store(change(old, *operands))
-            loop.values.at((lane * count + n) * item).store(old)
-    loop.end(release)
+                _acquire(lock)
+            old = pointer.load(update.kind, width)
+            pointer.store(
+                update.change(
+                    old, *[own.at(n * size).load(update.kind, width) for n in range(update.operands)]
+                )
+            )
+            if update.gives_old:
+                loop.values.at(lane * size).store(old)
+        release()
+
+    def untested(lane: Value) -> Value:
+        return loop.address(lane).as_pointer()
+
+    for _ in loop.if_all_inside() if by_warp else ():
+        update_lanes(untested)
+    update_lanes(untested if context.mode.trusted else loop.tested)
+    code.finish(State.FINISHED)
+    code.begin(loop.faulted)
+    release()
+    code.finish(State.FAULTED)
 
 
 def _acquire(lock: Value) -> None:

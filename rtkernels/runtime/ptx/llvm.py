@@ -180,6 +180,10 @@ class Value:
     def lane(self, index: int) -> Value:
         return self.code.emit(self.kind, 0, f"extractelement {self}, i32 {index}") if self.width else self
 
+    def any_bits(self) -> Value:
+        """The bits that are set in any lane."""
+        return self.code.call(f"llvm.vector.reduce.or.v{self.width}{self.kind}", [self], self.kind)
+
     def as_mask(self) -> Value:
         """From a truth for each lane to an i32 with a bit for each."""
         if not self.width:
@@ -209,6 +213,14 @@ class Value:
 
     def store(self, value: Value, volatile: bool = False) -> None:
         self.code.line(f"{'store volatile' if volatile else 'store'} {value}, {self}, align 1")
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """One after another. They have one length, and the last may be repeated as padding."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [left.shuffle(range(2 * left.width), right) for left, right in pairs]
+    return vectors[0]
 
 
 class Slot:

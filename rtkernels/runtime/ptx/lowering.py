@@ -7,6 +7,7 @@ from rtkernels.runtime.ptx.context import Context, field
 from rtkernels.runtime.ptx.flow import Block
 from rtkernels.runtime.ptx.instructions.together import prepare_stop
 from rtkernels.runtime.ptx.llvm import Slot, Value
+from rtkernels.runtime.ptx.neighbours import neighbours
 from rtkernels.runtime.ptx.state import LAUNCH, UNIT, Fault, State
 from rtkernels.runtime.ptx.thread import Body, Thread
 
@@ -68,6 +69,7 @@ class Lowering(Thread):
             flag = field(self.launch, LAUNCH, "covered").load("ptr").at(len(self.context.lines))
             flag.store(code.constant(1, "i8"))
             self.context.lines.append(self._covered[block])
+        self.neighbours = neighbours(block)
         for instruction in block.instructions:
             instructions.lower(self, instruction)
         self.place = block.place

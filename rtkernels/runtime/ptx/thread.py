@@ -11,7 +11,8 @@ from rtkernels.runtime.ptx.context import ENTRY, Context, field
 from rtkernels.runtime.ptx.flow import Block
 from rtkernels.runtime.ptx.lanes import UNIFORM, WARP, Lanes, Pattern
 from rtkernels.runtime.ptx.llvm import RARELY, Code, Value
-from rtkernels.runtime.ptx.parser import Not, Register, Special, Sum, unsupported
+from rtkernels.runtime.ptx.neighbours import Neighbours
+from rtkernels.runtime.ptx.parser import Instruction, Not, Register, Special, Sum, unsupported
 from rtkernels.runtime.ptx.registers import Registers, kind_of
 from rtkernels.runtime.ptx.state import LAUNCH, WORKER, Fault, State
 from rtkernels.runtime.ptx.syntax import Function, Place, Variable
@@ -36,6 +37,7 @@ class Body:
     blocks: list[Block]
     frame: dict[Variable, int]  # the offsets of its local variables, and of what it passes to calls
     outgoing: int  # where the latter begin
+    read: set[Register]  # those that any instruction reads
     frame_bytes: int = 0
     frame_stride: int = 0
     lanes: Lanes | None = None
@@ -56,6 +58,7 @@ class Thread:
         self.place: Place | None = None
         self.active = code.constant(1, "i32")  # the lanes that run the current block
         self.faulted = code.new_label()
+        self.neighbours: dict[Instruction, Neighbours] = {}  # of the current block
         self._lane = -1
         self._parameters = dict(
             zip(body.function.parameters, syntax.packed(body.function.parameters)[0], strict=True)

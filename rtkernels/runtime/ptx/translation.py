@@ -151,7 +151,8 @@ def _body(function: Function, statements: list[Statement]) -> Body:
     own = [x for x in named if isinstance(x, Variable) and x.space in ("local", "param")]
     own = [each for each in dict.fromkeys(own) if each not in outgoing and each not in function.parameters]
     offsets, end = syntax.packed(own)
-    body = Body(function, blocks, dict(zip(own, offsets, strict=True)), outgoing=end + -end % 32)
+    read = {register for each in instructions for register in each.read}
+    body = Body(function, blocks, dict(zip(own, offsets, strict=True)), end + -end % 32, read)
     for call in calls:
         offsets, last = syntax.packed(call.operands[1], body.outgoing)
         body.frame.update(zip(call.operands[1], offsets, strict=True))

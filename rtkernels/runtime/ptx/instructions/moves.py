@@ -9,6 +9,7 @@ from functools import partial, reduce
 from rtkernels.runtime.ptx import access
 from rtkernels.runtime.ptx.access import Access, Address
 from rtkernels.runtime.ptx.context import field
+from rtkernels.runtime.ptx.gathers import Update
 from rtkernels.runtime.ptx.instructions import floats, integers, rounding
 from rtkernels.runtime.ptx.instructions.step import Step, Table, listed, nothing
 from rtkernels.runtime.ptx.llvm import Value
@@ -80,11 +81,15 @@ def _fence(step: Step) -> None:
     step.code.line("fence seq_cst")
 
 
+def _access(step: Step, flags: int) -> Access:
+    group = step.thread.neighbours.get(step.instruction)
+    return Access(step.thread, address(step), kind_of(step.kind), _count(step), flags, group)
+
+
 def _load(step: Step) -> None:
     order = step.has(*_ORDERS)
     # A load that skips the first cache is how kernels peek at what atomics are changing. That is no race.
-    flags = ATOMIC if order or step.has("cg", "cv") else 0
-    loading = Access(step.thread, address(step), kind_of(step.kind), _count(step), flags)
+    loading = _access(step, ATOMIC if order or step.has("cg", "cv") else 0)
     step.write_all(loading.load(bool(step.has("volatile") or order)), step.signed)
     if order == "acquire":
         step.code.line("fence acquire")
@@ -92,12 +97,9 @@ def _load(step: Step) -> None:
 
 def _store(step: Step) -> None:
     order, values = step.has(*_ORDERS), step.read_all(step.sources[1])
-    storing = Access(
-        step.thread, address(step), values[0].kind, _count(step), WRITES | (ATOMIC if order else 0)
-    )
     if order == "release":
         step.code.line("fence release")
-    storing.store(values, bool(step.has("volatile") or order))
+    _access(step, WRITES | (ATOMIC if order else 0)).store(values, bool(step.has("volatile") or order))
 
 
 def _change_halves(kind: str, change: Callable[..., Value], old: Value, operand: Value) -> Value:
@@ -115,9 +117,12 @@ def _atomic(step: Step) -> None:
     if is_float and step.kind not in ("f32", "f64"):
         change = partial(_change_halves, step.kind, change)
     operands = [x for source in step.sources[1 : 3 if name == "cas" else 2] for x in step.read_all(source)]
-    updating = Access(step.thread, address(step), kind_of(step.kind), count, WRITES | ATOMIC)
-    old = updating.update(f"{name}.{count}.{step.kind}", change, operands)
-    if step.instruction.results and step.instruction.operands[0] is not None:
+    gives_old = not step.thread.body.read.isdisjoint(step.instruction.written)
+    update = Update(
+        f"{name}.{step.kind}", kind_of(step.kind), count, len(operands) // count, change, gives_old
+    )
+    old = _access(step, WRITES | ATOMIC).update(update, operands)
+    if gives_old:
         step.write_all(old)
 
 

@@ -53,27 +53,37 @@ def exact_sum(a: Value, b: Value) -> Exact:
     return head, (a - (head - from_b)) + (b - from_b)
 
 
+def _scale_for(x: Value) -> Value:
+    """A power of two by which to enlarge operands, where the tail of this result would underflow."""
+    return (x.intrinsic("fabs") < 2.0**-900).choose(x.code.constant(2.0**537, "double"), 1)
+
+
 def exact_product(a: Value, b: Value) -> Exact:
-    head = a * b
-    return head, a.intrinsic("fma", b, -head)
+    scale = _scale_for(head := a * b)
+    return head, (a * scale).intrinsic("fma", b * scale, -head * scale * scale)
 
 
 def exact_fused(a: Value, b: Value, c: Value) -> Exact:
     """After Boldo and Muller's "Exact and approximated error of the FMA"."""
-    head, (product, low) = a.intrinsic("fma", b, c), exact_product(a, b)
-    small, smaller = exact_sum(c, low)
+    head, scale = a.intrinsic("fma", b, c), _scale_for(a * b)
+    a, b, c = a * scale, b * scale, c * scale * scale
+    product = a * b
+    small, smaller = exact_sum(c, a.intrinsic("fma", b, -product))
     large, rest = exact_sum(product, small)
-    return head, ((large - head) + rest) + smaller
+    tail = ((large - head * scale * scale) + rest) + smaller
+    # If only the scaling made c infinite, it dwarfs the product, which is then what is left out.
+    return head, (is_nan(c - c) & ~is_nan(head - head)).choose(product, tail)
 
 
 def exact_quotient(a: Value, b: Value) -> Exact:
-    head = a / b
-    return head, (-head).intrinsic("fma", b, a) / b
+    head, scale = a / b, _scale_for(a)
+    left = (-head * scale).intrinsic("fma", b, a * scale)
+    return head, (b < 0).choose(-left, left)
 
 
 def exact_root(a: Value) -> Exact:
-    head = a.intrinsic("sqrt")
-    return head, (-head).intrinsic("fma", head, a)
+    head, scale = a.intrinsic("sqrt"), _scale_for(a)
+    return head, (-head * scale).intrinsic("fma", head * scale, a * scale * scale)
 
 
 def _stepped(bits: Value, error: Value, direction: str) -> Value:
@@ -95,7 +105,8 @@ def rounded(head: Value, tail: Value, kind: str, direction: str) -> Value:
     nearest = head.convert("fptrunc", "float" if kind == "f32" else "double")
     if not direction:
         return nearest
-    error = (head - nearest.convert("fpext", "double")) + tail if kind == "f32" else tail
+    back = nearest.convert("fpext", "double")
+    error = head.equals(back).choose(tail, head - back) if kind == "f32" else tail
     return _stepped(nearest.as_integer(), error, direction).as_kind(nearest.kind)
 
 

@@ -14,14 +14,16 @@ struct Regions {
   __device__ const Region* end() const { return begin() + list.count; }
 };
 
-// Always gives 0, which is no address. Python writes the message.
+// Always gives 0, which is no address. A worker's first fault stands, and Python writes its message.
 EXPORTED Word fail(Worker* worker, Word fault, Word tag) {
+  if (worker->fault) return 0;
   worker->fault = fault, worker->fault_tag = tag, worker->fault_thread = worker->thread;
   launch_of(worker).failed = Word(worker), launch_of(worker).stop = true;
   return 0;
 }
 
 __device__ Word fail_at(Worker* worker, Word fault, Word tag, Word address, Word size, Word lane = 0) {
+  if (worker->fault) return 0;
   fail(worker, fault, tag);
   worker->fault_address = address, worker->fault_size = size, worker->fault_thread += lane;
   return 0;
@@ -77,6 +79,7 @@ __device__ void forget_ranges(Worker* worker, Word count) {
 
 // For a function that no source defines. Python may free memory meanwhile.
 EXPORTED Word call_python(Worker* worker, Word function, Word arguments, Word tag) {
+  if (worker->fault) return FAULTED;
   Word request[3] = {launch_of(worker).identity, function, arguments};
   if (invoke(launch_of(worker).callback, worker, request) != FINISHED) return fail(worker, IN_PYTHON, tag), FAULTED;
   forget_ranges(worker, FUNCTION_RANGES);

@@ -47,7 +47,7 @@ class Block {
     } while (state == PASSING_BARRIER);
     own.state = state;
     alive -= state == FINISHED, paused += state == PAUSED;
-    return state != FAULTED;
+    return state != FAULTED && !worker->fault;
   }
 
   __device__ static bool exchanges(const Unit& own) { return own.state == AT_EXCHANGE || own.state == AT_WARP_BARRIER; }
@@ -193,7 +193,7 @@ __device__ Worker* prepare(Launch* launch, Word number, Word native_stack) {
   worker->stack = worker->stack_begin = worker->frames + whole_lines(threads * launch->frame_stride);
   worker->units = worker->stack_begin + launch->stack_bytes + 128;
   worker->native_limit = native_stack - NATIVE_STACK_BYTES;
-  worker->thread = worker->block_x = worker->block_y = worker->block_z = worker->serial = worker->now = 0;
+  worker->fault = worker->thread = worker->block_x = worker->block_y = worker->block_z = worker->serial = worker->now = 0;
   for (unsigned& zero : worker->zeros) zero = 0;
   forget_ranges(worker, launch->ranges);
   int thread = 0;
