@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -98,7 +98,7 @@ def blocks_of(statements: list[Statement]) -> list[Block]:
         block.successors = [*map(_past_empty_blocks, block.successors)]
         if len(set(block.successors)) == 1:
             block.successors, block.condition = block.successors[:1], None
-    reached = reachable([blocks[0]])
+    reached = reachable(blocks[0])
     return numbered([*_ordered([block for block in blocks[:-1] if block in reached]), end])
 
 
@@ -116,12 +116,12 @@ def numbered(blocks: list[Block]) -> list[Block]:
     return blocks
 
 
-def reachable(starts: Iterable[Block], forward_only: bool = False) -> set[Block]:
-    found = set(starts)
-    pending = list(found)
+def reachable(start: Block, in_this_turn_of: Block | None = None) -> set[Block]:
+    """If a block is given, the loops that hold it make no further turn."""
+    found, pending = {start}, [start]
     while pending:
         block = pending.pop()
-        new = set() if forward_only and block.loop else set(block.successors) - found
+        new = set() if in_this_turn_of in block.loop else set(block.successors) - found
         found |= new
         pending += new
     return found

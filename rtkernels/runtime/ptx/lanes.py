@@ -248,8 +248,8 @@ class Lanes:
                 elif stops.is_barrier(each):
                     meetings.setdefault(block, False)
         for block, across_a_warp in meetings.items():
-            if self.waiting[block] - {self.blocks[-1]}:
-                elsewhere = flow.reachable(self.waiting[block], True) - flow.reachable([block], True)
+            for waiting in self.waiting[block] - {self.blocks[-1]}:
+                elsewhere = flow.reachable(waiting, waiting) - flow.reachable(block, waiting)
                 if any(across_a_warp or meetings[other] for other in elsewhere & meetings.keys()):
                     return True
         return bool(stops.spinning_loops(self.blocks))

@@ -17,9 +17,15 @@ from rtkernels.runtime.ptx.flow import Block
 from rtkernels.runtime.ptx.parser import Instruction, Register
 
 ACROSS_A_WARP = {"shfl", "vote", "match", "redux", "activemask", "elect", "mma", "wmma", "ldmatrix"}
-# Finds such an instruction, or a barrier, in a function's text.
-WAITS = re.compile(rf"(?<![\w.$%])(bar|barrier|{'|'.join(sorted(ACROSS_A_WARP))})\.")
 _ORDERED = {"volatile", "acquire", "relaxed"}
+_WAITING = [
+    "bar",
+    "barrier",
+    *sorted(ACROSS_A_WARP),
+    r"atom\S*\.(cas|exch)",
+    r"ld\.(volatile|acquire|relaxed)",
+]
+WAITS = re.compile(rf"(?<![\w.$%])({'|'.join(_WAITING)})\.")  # finds where a function's text may wait
 
 
 def is_across_a_warp(instruction: Instruction) -> bool:

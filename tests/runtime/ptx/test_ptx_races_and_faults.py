@@ -82,6 +82,10 @@ def test_lanes_that_wait_for_each_other(mode):
     )
     lock(3, 64, out := np.zeros(2, np.int32), mode=mode, threads=2)
     assert out.tolist() == [0, 192]
+    called = Kernel("""__device__ __noinline__ void take(int* lock) { while (atomicExch(lock, 1)); }
+      extern "C" __global__ void k(int* out) { take(out), atomicAdd(out + 1, 1), atomicExch(out, 0); }""")
+    called(1, 64, out, mode=mode)
+    assert out.tolist() == [0, 256]
     relay = kernel_of("while (atomicAdd(out, 0) != 39 - i); out[1 + i] = atomicAdd(out, 1);")
     relay(1, 40, out := np.zeros(41, np.int32), mode=mode)
     assert out.tolist() == [*range(40, -1, -1)]
