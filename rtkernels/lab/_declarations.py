@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rtkernels.lab._tokens import angle_depths, items, split_at_commas
 
-_ATTRIBUTES = ("__attribute__", "__declspec", "_Pragma", "alignas", "noexcept")
+_ATTRIBUTES = ("__attribute__", "__declspec", "_Pragma", "alignas")
 _QUALIFIERS = ("const", "volatile", "__restrict__", "__restrict", "typename", "struct", "class", "enum")
 _BUILT_IN_TYPES = ("void", "bool", "char", "short", "int", "long", "signed", "unsigned", "float", "double")
 

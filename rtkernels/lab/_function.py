@@ -230,7 +230,9 @@ class Function:
                     "give it a rule, or make the parameter a pointer"
                 )
             return given.item() if self._ruled.kinds[name] == "Scalar" else tuple(given.tolist())
-        return _plain(given)
+        if isinstance(given := _plain(given), complex) and self._ruled.kinds[name] != "Scalar":
+            return given.real, given.imag  # cuComplex is float2
+        return given
 
     def _autocast(self, inputs: list[Any], device_type: str) -> list[Any]:
         """Converts before the operator, where autograd sees it."""

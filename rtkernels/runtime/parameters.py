@@ -75,6 +75,8 @@ def checker(parameter: Parameter) -> Callable[[Any], list[Any]]:
     one: Callable[[Any], Any] = pointer if parameter.pointer else number
 
     def several(values: Any) -> list[Any]:
+        if isinstance(values, complex | np.complex64):  # cuComplex is float2
+            values = values.real, values.imag
         if not isinstance(values, Sized):
             raise TypeError(f"got {values!r}; expected {parameter.length} values")
         if len(values) != parameter.length:

@@ -124,10 +124,12 @@ def test_complex_numbers(header, name):
     assert strided.tolist() == [3j, 0, 1 + 2j, 0]
 
 
-def test_a_pointer_to_pairs_takes_complex_numbers():
-    z = np.array([1 + 2j], np.complex64)
-    lab.Kernel("__global__ void k(float2* z) { z->y = -z->y; }")(z, threads=1)
-    assert z[0] == 1 - 2j
+def test_pairs_take_complex_numbers():
+    code = "__global__ void k(const float2* z, float2 by, float2* y) { *y = {z->x + by.x, z->y + by.y}; }"
+    kernel, z = lab.Kernel(code), np.array([1 + 2j], np.complex64)
+    assert kernel.function(y=2, threads=1, blocks=1)(torch.from_numpy(z), 1j).tolist() == [1, 3]
+    kernel(z, 1j, z, threads=1)
+    assert z[0] == 1 + 3j
 
 
 ACCESSORS = """template <typename scalar_t> __global__ void transpose(

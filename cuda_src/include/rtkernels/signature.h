@@ -19,5 +19,4 @@ template <class... Types> struct Signature<void (*)(Types...)> {
     for (unsigned i = 0; i < sizeof(text); ++i) text[i] = spelling<All>()[i];
   }
 };
-template <class... Types> struct Signature<void (*)(Types...) noexcept> : Signature<void (*)(Types...)> {};
 }  // namespace rtkernels
