@@ -22,8 +22,6 @@ _NUMBERS = {c_type: dtype for dtype, c_type in C_TYPES.items()} | {
     "char": "int8",
     "long": f"int{_LONG_BITS}",
     "unsigned long": f"uint{_LONG_BITS}",
-    "c10::Half": "float16",
-    "c10::BFloat16": "bfloat16",
 }
 _PAIRS = {"__half2": "float16", "__nv_bfloat162": "bfloat16"}
 _VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double)([1-4])(?:_16a|_32a)?")
@@ -31,7 +29,7 @@ _COMPLEX = re.compile(r"(?:.*::)?complex<(float|double)>")
 COMPLEX_OF = {"float32": "complex64", "float64": "complex128"}
 REAL_OF = {whole: part for part, whole in COMPLEX_OF.items()}
 
-_PASSED = re.compile(r"rtkernels::Passed<(.*?), (\d+), (\d+)>(?=, rtkernels::Passed<| ?>\])")
+_PASSED = re.compile(r"rtkernels::lab::Passed<(.*?), (\d+), (\d+)>(?=, rtkernels::lab::Passed<| ?>\])")
 _POINTER = re.compile(r"([^*]+?) ?(?:\*|\(\*\)(?:\[\d+\])+)")
 _ACCESSOR = re.compile(r"at::GenericPackedTensorAccessor<(.+), (\d+)U\w*, [\w:]+, ([\w ]+)>")
 _LIST = re.compile(r"List<(.+), (\d+)\w*>")  # of our common.cuh
@@ -86,7 +84,7 @@ def _parameter(declared: Declared, c_type: str, size: int, alignment: int) -> Pa
 def is_number_type(c_type: str) -> bool:
     """As a user might write it, in a template's arguments."""
     bare = c_type.replace(" ", "").rpartition("::")[2]
-    usual = re.fullmatch(r"u?int\d+_t|size_t|unsigned|half|nv_bfloat16|Half|BFloat16", bare)
+    usual = re.fullmatch(r"u?int\d+_t|size_t|unsigned|half|nv_bfloat16", bare)
     return bool(usual or _elements(c_type) or _elements(bare))
 
 
@@ -117,7 +115,7 @@ class CompiledKernel(CudaKernel):
         self.names = (expression,) if instantiated else ()
         self.text = (
             f'#include <rtkernels/signature.h>\n{text}\n#line 1 "signature"\n'
-            f"__device__ ::rtkernels::Signature<decltype(&{expression})> rtkernels_signature0;\n"
+            f"__device__ ::rtkernels::lab::Signature<decltype(&{expression})> rtkernels_signature0;\n"
         )
         passed = _PASSED.findall(stored_text(self.ptx(architecture).ptx, "rtkernels_signature"))
         if len(passed) != len(declared):

@@ -21,6 +21,7 @@ _Result = TypeVar("_Result")
 FILE = "kernel.cu"
 GENERIC = "scalar_t"
 _PRELUDE = "#include <rtkernels/prelude.h>\n"
+_TORCHS_HEADER = re.compile(r'#\s*include\s*[<"](?:torch|ATen|c10)/[\w/.]+[>"]')
 # A source that has one of these words gets the header unasked.
 _HEADERS = {
     "half": "cuda_fp16.h",
@@ -30,8 +31,10 @@ _HEADERS = {
 }
 
 
-def _as_typed(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+def _for_nvrtc(text: str) -> str:
+    """Of all that torch's headers hold, a kernel gets the accessors; the rest is mostly for host code."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    return _TORCHS_HEADER.sub("#include <ATen/core/TensorAccessor.h>", text)
 
 
 def _with_own_headers(source: str) -> dict[str, str]:
@@ -40,7 +43,7 @@ def _with_own_headers(source: str) -> dict[str, str]:
     for text, folder in unread:
         for name in re.findall(r'^\s*#\s*include\s+"([^"]+)"', text, re.MULTILINE):
             if name not in files and (path := folder / name).is_file():
-                files[name] = _as_typed(path.read_text(encoding="utf-8", errors="replace"))
+                files[name] = _for_nvrtc(path.read_text(encoding="utf-8", errors="replace"))
                 unread.append((files[name], path.parent))
     return files
 
@@ -70,7 +73,7 @@ class Program:
     """
 
     def __init__(self, source: str, macros: Mapping[str, object]) -> None:
-        sources = _with_own_headers(_as_typed(source))
+        sources = _with_own_headers(_for_nvrtc(source))
         self.files, self._architecture = sources | by_file(sources[FILE], FILE), usual_architecture()
         self._code = self._body = assemble(FILE, macros, sources)
         # A macro named N would break the headers that we add, but __CUDA_NO_HALF_OPERATORS__ is for them.

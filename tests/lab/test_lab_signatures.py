@@ -132,7 +132,10 @@ def test_pairs_take_complex_numbers():
     assert z[0] == 1 + 3j
 
 
-ACCESSORS = """template <typename scalar_t> __global__ void transpose(
+ACCESSORS = """#include <torch/extension.h>
+#include <cuda.h>
+#include <cuda_runtime.h>
+template <typename scalar_t> __global__ void transpose(
     const torch::PackedTensorAccessorBITS<scalar_t, 2, torch::RestrictPtrTraits> x,
     torch::PackedTensorAccessorBITS<scalar_t, 2> y, int64_t* seen) {
   for (int i = 0; i < x.size(0); ++i) for (int j = 0; j < x.size(1); ++j) y[j][i] = x[i][j];

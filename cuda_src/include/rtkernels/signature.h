@@ -1,7 +1,7 @@
 // Makes the compiler write a kernel's parameter types into the PTX as text, for lab/_compiled.py to read.
 #pragma once
 
-namespace rtkernels {
+namespace rtkernels::lab {
 template <class Type, int Size, int Alignment> struct Passed {};
 template <class... Each> struct Parameters {};
 
@@ -19,4 +19,4 @@ template <class... Types> struct Signature<void (*)(Types...)> {
     for (unsigned i = 0; i < sizeof(text); ++i) text[i] = spelling<All>()[i];
   }
 };
-}  // namespace rtkernels
+}  // namespace rtkernels::lab
