@@ -200,5 +200,7 @@ def test_the_cuda_path_allocates_little_for_100_000_boxes():
 
     boxes = rotated_boxes(100_000).numpy()
     with emulator.dry_run():
-        cuda.nms(Counting("emulator"), from_numpy(boxes), from_numpy(boxes[:, 0].copy()), None, 0.5, True)
+        cuda.nms(
+            Counting("emulator"), rules.NmsArgs(from_numpy(boxes), from_numpy(boxes[:, 0].copy()), 0.5, None)
+        )
     assert 1e6 < sum(sizes) < 20e6
