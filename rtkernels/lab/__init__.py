@@ -1,6 +1,6 @@
 """From an idea for a kernel to a checked, timed, trainable operator, in a notebook. See docs/lab.md.
 
-Everything here works without a GPU: CUDA source then runs in the emulator, and is never timed.
+Everything here works without a GPU: CUDA source then runs on the CPU.
 """
 
 from rtkernels.lab._bench import bench, tune

@@ -18,7 +18,7 @@ from rtkernels.ops.declaration import operator_names
 from rtkernels.tune.sites import sites_of
 from rtkernels.verify.calls import Call
 
-_NOT_TIMED = "CUDA source ran in the emulator, which says nothing about speed, so it has no time."
+_NOT_TIMED = "CUDA source ran on the CPU, which says nothing about a GPU's speed, so it has no time."
 
 
 @dataclass

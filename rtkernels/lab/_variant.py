@@ -96,7 +96,7 @@ def _cpu_passes(
 class Variant(Scope):
     """A built-in operator, changed. Call it as you would the operator, or put a model in `with variant:`.
 
-    On CPU arrays a variant runs its CPU functions if it has any, and else its CUDA changes in the emulator.
+    On CPU arrays a variant runs its CPU functions if it has any, and else its CUDA source.
 
     Args:
         operator: a public function, such as `rtkernels.ms_deform_attn`.

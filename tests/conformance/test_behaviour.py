@@ -25,7 +25,7 @@ from example_calls import (
 from oracle import assert_identical
 
 import rtkernels
-from rtkernels.runtime import emulator
+from rtkernels.runtime import emulator, route
 from rtkernels.runtime.cpu import threads as cpu_threads
 from rtkernels.verify.calls import incoming_gradient, listed
 from rtkernels.verify.verifier import Verifier, misaligned, oracle, results
@@ -35,6 +35,13 @@ from rtkernels.verify.verifier import Verifier, misaligned, oracle, results
 def test_the_records_cases(backend, case):
     failure = Verifier(backend).run(case)
     assert failure is None, str(failure)
+
+
+@one_per_operator
+def test_the_cuda_kernels_in_the_lanes_of_vectors(case):
+    with route.choose(route.TRANSLATOR):
+        found = results(call := case.call())
+    assert_right(call, found)
 
 
 @every_example

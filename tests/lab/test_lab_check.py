@@ -30,7 +30,7 @@ def broken(source=None, **changes):
         ("sum.at[1] += 0.01f;", "wrong value", "the output is"),
         ("if (query.row == 0) return;", "unwritten output", "never written at [0, 0, 0]"),
         ("sum.at[0] += value[-1];", "overrun", "byte -4 of value"),
-        ("sum.at[0] += ((const float4*)(value + 1))->x;", "misaligned access", "4 past a multiple of 16"),
+        ("sum.at[0] += __ldg((const float4*)(value + 1)).x;", "misaligned access", "4 past a multiple of 16"),
         ("volatile __shared__ float last; last = sum.at[0]; sum.at[0] = last;", "race", "shared memory"),
         ("for (volatile int i = 0; i < pixels;) {}", "endless loop", "endless loop"),
         ("__trap();", "crash", "__trap()"),

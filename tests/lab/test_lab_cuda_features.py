@@ -8,15 +8,9 @@ import pytest
 import torch
 from lab_helpers import before_the_store
 
+import rtkernels
 from rtkernels import lab
-from rtkernels.lab import _resources
 from rtkernels.runtime import emulator
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    """On the CPU a `Kernel` is emulated whatever the backend, so once is enough."""
-    return request.param
 
 
 def rows_of(expressions, prelude, inputs, device, threads):
@@ -142,7 +136,8 @@ def test_warp_matches_and_reductions(device):
     assert_rows(found, {text: np.broadcast_to(row, (2, 32)).flatten() for text, row in expected.items()})
 
 
-def test_the_active_mask_follows_branches_loops_and_exits():
+@pytest.mark.parametrize("mode", ["auto", "emulator"])
+def test_the_active_mask_follows_branches_loops_and_exits(mode):
     prelude = """
     if (i == 7) return;
     unsigned branch, last = 0;
@@ -150,7 +145,8 @@ def test_the_active_mask_follows_branches_loops_and_exits():
     for (int turn = 0; turn < i % 4; ++turn) last = __activemask();
     """
     texts = "branch", "last", "__activemask()", "__reduce_add_sync(__activemask(), 1)"
-    found, i = rows_of(texts, prelude, {}, "cpu", 40), np.arange(40)
+    with rtkernels.backend(mode):
+        found, i = rows_of(texts, prelude, {}, "cpu", 40), np.arange(40)
     together = (i[:, None] // 32 == i // 32) & (i != 7) & (i[:, None] != 7)
     groups = (i[:, None] % 3 > 0) == (i % 3 > 0), (i % 4 >= i[:, None] % 4) & (i[:, None] % 4 > 0), True
     masks = [((together & group) * 2 ** (i % 32)).sum(1) for group in groups]
@@ -221,7 +217,7 @@ def test_a_tiles_barrier_does_not_order_the_block():
       tiled_partition<32>(this_thread_block()).sync();
       out[threadIdx.x] = shared[63 - threadIdx.x];
     }""")
-    with pytest.raises(lab.KernelFault, match=r"kernel\.cu:8.*barrier"):
+    with rtkernels.backend("emulator"), pytest.raises(lab.KernelFault, match=r"kernel\.cu:8.*barrier"):
         kernel(np.zeros(64, np.int32), threads=64)
 
 
@@ -233,32 +229,22 @@ def test_fixed_width_integers_are_parameters_too(device):
     assert y.item() == 200 + 2**40 - 2**31
 
 
-LACKING = {
-    "inline PTX": ("", 'asm("add.f32 %0, %1, %1;" : "=f"(*y) : "f"(*x));'),
-    "inline PTX;": ("", 'asm("membar.gl;");'),
-    "CUB": ("#include <cub/thread/thread_load.cuh>", "*y = 2 * cub::ThreadLoad<cub::LOAD_CG>(x);"),
-    "tensor cores": (
-        "#include <mma.h>",
-        "nvcuda::wmma::fragment<nvcuda::wmma::accumulator, 16, 16, 16, float> f;",
-    ),
-    "barriers across a grid": ("#include <cooperative_groups.h>", "cooperative_groups::this_grid().sync();"),
-    "something here that NVRTC accepts": ("", "*y = normcdfinvf(*x);"),
-}
-
-
-@pytest.mark.parametrize("what", LACKING)
-def test_what_the_emulator_lacks_is_named(what, monkeypatch):
-    monkeypatch.setattr(_resources, "has_nvrtc", lambda: what != "CUB")  # which takes NVRTC seconds
-    kernel = lab.Kernel("{}\n__global__ void twice(const float* x, float* y) {{ {} }}".format(*LACKING[what]))
-    with pytest.raises(lab.CompileError, match=f"^the emulator lacks {what}"):
-        kernel(np.ones(1, "f"), np.ones(1, "f"))
+def test_what_the_cpu_lacks_is_named_and_quoted():
+    kernel = lab.Kernel("""#include <cooperative_groups.h>
+    __global__ void wait(float* y) {
+      cooperative_groups::this_grid().sync();
+    }""")
+    with pytest.raises(
+        lab.CompileError, match=r"^kernel\.cu:3: .* barriers across a grid\n +3 \| cooperative"
+    ):
+        kernel(np.ones(1, "f"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would check it")
 def test_a_valid_kernel_that_cannot_be_emulated_is_not_checked():
-    variant = lab.Variant("ms_deform_attn", before_the_store('asm("membar.gl;");'))
+    variant = lab.Variant("ms_deform_attn", before_the_store('asm volatile("pmevent 0;");'))
     report = lab.check(variant)
     assert not report and not report.checked and report.failure is None
-    assert "is not checked" in repr(report) and "lacks inline PTX" in repr(report)
+    assert "is not checked" in repr(report) and "the instruction `pmevent`" in repr(report)
     assert "pass" not in repr(report) and "FAILS" not in repr(report)
     assert "not checked, not timed" in repr(lab.bench(variant, inputs="rf-detr"))

@@ -113,9 +113,15 @@ def test_a_damaged_cpu_cache_is_rebuilt_once(tmp_path):
 
 def test_a_damaged_emulator_cache_is_rebuilt_once(tmp_path):
     finish(start("-c", ONE_CALL, "emulator", XDG_CACHE_HOME=tmp_path))
-    damage(tmp_path.rglob("*.so"))
+    damage(
+        entries := [
+            path for kind in ("ptx", "translated") for path in (tmp_path / "rtkernels" / kind).iterdir()
+        ]
+    )
+    finish(start("-c", ONE_CALL, "emulator", XDG_CACHE_HOME=tmp_path, PATH=""))  # with no other compiler
+    rebuilt = [path.stat().st_ino for path in entries]
     finish(start("-c", ONE_CALL, "emulator", XDG_CACHE_HOME=tmp_path))
-    finish(start("-c", ONE_CALL, "emulator", XDG_CACHE_HOME=tmp_path, PATH=""))  # no g++, so no build
+    assert len(entries) > 3 and rebuilt == [path.stat().st_ino for path in entries]
 
 
 def test_copies_of_the_package_share_kernels_until_traced_code_changes(tmp_path):

@@ -6,6 +6,7 @@ import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from rtkernels.runtime.errors import Unsupported
@@ -209,4 +210,4 @@ class _Parser:
 
 def unsupported(what: str, place: Place | None) -> Unsupported:
     file, line = place.chain()[-1] if place else ("", 0)
-    return Unsupported(f"{f'{file}:{line}: ' if line else ''}the CPU cannot run {what}")
+    return Unsupported(f"{f'{PurePath(file).name}:{line}: ' if line else ''}the CPU cannot run {what}")
