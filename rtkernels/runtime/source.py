@@ -83,6 +83,9 @@ def assemble(name: str, macros: Mapping[str, object], sources: Mapping[str, str]
             else:
                 lines.append(line)
 
+    # Not included by the kernels themselves, whose text is what users' saved tunings are tied to.
+    if macros.get("REAL_T") == "double":
+        inline("double_atomics.cuh")
     inline(name)
     return "\n".join(lines) + "\n"
 

@@ -11,8 +11,11 @@ from rtkernels.ops.roi_align import cuda as roi_cuda
 from rtkernels.ops.roi_align.rules import Form as RoiForm
 from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.sampling.filters import BILINEAR, DISCRETE, ROI_BILINEAR
-from rtkernels.runtime import nvrtc
+from rtkernels.runtime import nvrtc, source
+from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.copying import copy_kernel
+from rtkernels.runtime.host import NumpyHost
+from rtkernels.runtime.launch import CudaKernel
 from rtkernels.runtime.route import BUILT_IN, Overrides
 
 
@@ -115,3 +118,21 @@ def test_the_report_survives_nvrtcs_own_cache(monkeypatch, version, caches):
     monkeypatch.setattr(nvrtc, "version", lambda: version)
     monkeypatch.setattr(nvrtc, "compile_source", as_if_cached)
     assert nvrtc.compile_for(copy_kernel("int64", "int32", 1), 80).registers > 0
+
+
+ADD_DOUBLES = """
+extern "C" __global__ void add(double* sums) {
+  atomicAdd<>(sums, 0.25 + threadIdx.x);
+  atomicAdd<>(sums + 1, __longlong_as_double(threadIdx.x == 3 ? -1 : 0));
+}
+"""
+
+
+def test_cards_before_sm_60_add_doubles():
+    """NVRTC 13 has no such target, so the header's condition is changed. `<>` passes over CUDA's own."""
+    assert "double_atomics.cuh" in attention(sampling.ATOMIC, "float64").text
+    header = source.read("double_atomics.cuh").replace("__CUDA_ARCH__ < 600", "1")
+    sources = {"add.cu": ADD_DOUBLES, "double_atomics.cuh": header}
+    kernel, sums = CudaKernel("add.cu", "add", {"REAL_T": "double"}, Overrides(sources=sources)), np.ones(2)
+    kernel.launch(NumpyHost("emulator"), 3, 64, from_numpy(sums))
+    assert sums[0] == 1 + 3 * (16 + 63 * 32) and np.isnan(sums[1])
