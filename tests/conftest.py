@@ -11,6 +11,8 @@ from rtkernels.torch import memory, replay
 
 # Or JAX would take three quarters of a GPU's memory from the other tests.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Up to 2.9, torch refuses deterministic matrix products on a GPU without it.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 # No test, nor a process that it starts, may see the user's own tuning.
 _tuning_folder = tempfile.TemporaryDirectory(prefix="rtkernels-tests-")
 os.environ["RTKERNELS_TUNING"] = os.path.join(_tuning_folder.name, "tuning.json")

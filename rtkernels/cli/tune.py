@@ -19,7 +19,7 @@ from rtkernels.ops.declaration import operator_names
 from rtkernels.runtime import cuda
 from rtkernels.tune.sites import Site
 from rtkernels.tune.tuner import OutOfTime, Stage, Tuner, candidate_kernels, described, parameters_of
-from rtkernels.verify.backends import status
+from rtkernels.verify.backends import has_gpu, status
 from rtkernels.verify.calls import Call
 from rtkernels.verify.record import Record
 from rtkernels.verify.records import records, workload
@@ -46,13 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _target(name: str) -> tuple[str, str, str]:
     """The backend, the device and its card."""
-    works, remark = status("cuda")
-    if not works:
-        raise CommandError(f"tuning times kernels on a GPU, and {remark} The CPU kernels need no tuning.")
     known = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     device = "cuda:0" if name == "cuda" else name
-    if device not in known:
+    if has_gpu() and device not in known:
         raise CommandError(f"--device is {name!r}; expected {' or '.join(known)}")
+    works, remark = status("cuda", device)
+    if not works:
+        raise CommandError(f"tuning times kernels on a GPU, and {remark} The CPU kernels need no tuning.")
     torch.cuda.set_device(device)  # where the small cases run
     return "cuda", device, cuda.card(device)
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from rtkernels.ops import tuning_file
@@ -20,6 +18,7 @@ from rtkernels.runtime.launch import CudaKernel
 from rtkernels.torch import replay
 from rtkernels.torch.bridge import TorchHost, tensor_of, view
 from rtkernels.verify.calls import Call
+from rtkernels.verify.torch_modes import deterministic_mode
 
 Launch = Mapping[str, int]  # overrides of the launch table
 
@@ -32,16 +31,6 @@ def _registered(items: tuple[tuple[str, int], ...]) -> str:
 def key_for(launch: Launch) -> str:
     """Of a variant with exactly these values, whatever tuning is saved."""
     return _registered(tuple(sorted(launch.items())))
-
-
-@contextmanager
-def deterministic_mode(on: bool) -> Iterator[None]:
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode("warn" if on else "default")
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(before)
 
 
 class Plan(NamedTuple):

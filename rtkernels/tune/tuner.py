@@ -26,11 +26,12 @@ from rtkernels.ops.tuning import choices, defaults, is_switch
 from rtkernels.runtime import cuda, emulator, route
 from rtkernels.runtime.host import default_threads
 from rtkernels.runtime.launch import CudaKernel
-from rtkernels.tune.sites import Launch, Site, deterministic_mode, key_for, sites_of
+from rtkernels.tune.sites import Launch, Site, key_for, sites_of
 from rtkernels.tune.timing import Contest, hold
 from rtkernels.verify.calls import Call
 from rtkernels.verify.cases import Case
 from rtkernels.verify.record import Record
+from rtkernels.verify.torch_modes import deterministic_mode
 from rtkernels.verify.verifier import Verifier
 
 _NOISE = 1.03  # a smaller gain is not believed

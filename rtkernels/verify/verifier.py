@@ -22,6 +22,7 @@ from rtkernels.verify.calls import Call, Key, incoming_gradient, listed
 from rtkernels.verify.cases import Case
 from rtkernels.verify.differences import Differences
 from rtkernels.verify.records import record_of
+from rtkernels.verify.torch_modes import deterministic_mode, full_precision_products
 
 Problem = tuple[str, str]  # a failure's kind and message
 NOT_EMULATED = "not emulated"  # the kind that says nothing against the kernel
@@ -59,7 +60,7 @@ class Failure:
 
 @contextmanager
 def _conditions(case: Case, backend: str, always_checked: bool) -> Iterator[None]:
-    allocate, mode = memory.allocate, torch.get_deterministic_debug_mode()
+    allocate = memory.allocate
 
     def poisoned(*arguments: Any) -> Any:
         """Every bit set: a NaN that no arithmetic makes, so it shows what is unwritten."""
@@ -68,10 +69,10 @@ def _conditions(case: Case, backend: str, always_checked: bool) -> Iterator[None
         return tensor
 
     memory.allocate = poisoned  # type: ignore[assignment]
-    # torch.use_deterministic_algorithms does the same, but takes seconds to import Inductor.
-    torch.set_deterministic_debug_mode("error" if case.deterministic else "default")
     try:
         with (
+            deterministic_mode(case.deterministic),
+            full_precision_products(),
             rtkernels.backend("emulator" if backend == "emulator" else "auto"),
             emulator.settings(
                 architecture=case.architecture, order=case.order, always_checked=always_checked
@@ -80,7 +81,6 @@ def _conditions(case: Case, backend: str, always_checked: bool) -> Iterator[None
             yield
     finally:
         memory.allocate = allocate
-        torch.set_deterministic_debug_mode(mode)
 
 
 def misaligned(tensor: Tensor) -> Tensor:

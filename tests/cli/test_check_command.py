@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import sys
+import warnings
 from unittest import mock
 
 import pytest
@@ -97,3 +98,20 @@ def test_rocms_devices_are_not_taken_for_nvidias(monkeypatch, capsys, one_case, 
     monkeypatch.setattr(torch.version, "cuda", None)
     assert main(["check"]) == 0
     assert "cupy" not in capsys.readouterr().out.lower()
+
+
+def test_cases_run_without_tf32_and_without_cublas_refusing_them(monkeypatch, recwarn):
+    """Up to 2.9, torch refuses a deterministic product unless CUBLAS_WORKSPACE_CONFIG is set, or warns."""
+    matmul, seen = torch.backends.cuda.matmul, []
+    name, tf32 = ("fp32_precision", "tf32") if hasattr(matmul, "fp32_precision") else ("allow_tf32", True)
+    monkeypatch.setattr(matmul, name, tf32)
+
+    def attend(*arguments):
+        refuses = not torch.is_deterministic_algorithms_warn_only_enabled()
+        seen.append((getattr(matmul, name) == tf32, torch.are_deterministic_algorithms_enabled(), refuses))
+        warnings.warn("but this operation is not deterministic because it uses CuBLAS and", stacklevel=1)
+        return rtkernels.ms_deform_attn(*arguments)
+
+    assert Verifier("cpu", attend).run(Attention(deterministic=True)) is None
+    assert seen == [(False, True, False)] and not [x for x in recwarn if "CuBLAS" in str(x.message)]
+    assert getattr(matmul, name) == tf32 and not torch.are_deterministic_algorithms_enabled()

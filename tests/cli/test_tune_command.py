@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from commands import execute_python
 
 import rtkernels
 from rtkernels.cli import main
+from rtkernels.cli import tune as command
 from rtkernels.ops import tuning
 from rtkernels.ops.attention import cuda as attention_cuda
 from rtkernels.ops.attention.record import RECORD, Attention, realistic
@@ -17,6 +19,7 @@ from rtkernels.ops.tuning import defaults
 from rtkernels.runtime import emulator
 from rtkernels.tune import tuner
 from rtkernels.tune.sites import sites_of
+from rtkernels.verify import backends
 from rtkernels.verify.records import records
 
 pytestmark = pytest.mark.usefixtures("tuning_path")
@@ -213,3 +216,16 @@ def test_on_a_gpu(tuning_path, capsys):
     printed = capsys.readouterr().out
     assert "rejected" not in printed and "ms_deform_attn_backward" in printed
     assert main(["check", "cuda"]) == 0
+
+
+def test_only_the_named_gpu_is_opened(monkeypatch):
+    gpus = mock.Mock(**{"device_count.return_value": 2, "current_device.return_value": 0})
+    driver = mock.Mock(**{"load_cupy.return_value.__version__": "14"})
+    for module in (backends, command):
+        monkeypatch.setattr(module, "cuda", driver)
+        monkeypatch.setattr(module, "has_gpu", lambda: True)
+    monkeypatch.setattr(torch, "cuda", gpus)
+    monkeypatch.setattr("importlib.metadata.packages_distributions", dict)
+    command._target("cuda:1")
+    used = driver.load, driver.card, gpus.set_device, gpus.get_device_name
+    assert [call.args[-1] for function in used for call in function.call_args_list] == ["cuda:1"] * 4

@@ -13,10 +13,10 @@ import rtkernels
 from rtkernels.ops.attention import record as attention
 from rtkernels.ops.roi_align import record as roi_align
 from rtkernels.tune import rows
-from rtkernels.tune.sites import deterministic_mode
 from rtkernels.tune.timing import Contest
 from rtkernels.verify.calls import Call, incoming_gradient
 from rtkernels.verify.records import workload
+from rtkernels.verify.torch_modes import deterministic_mode
 
 _detr = partial(attention.realistic, attention.DETR_LEVELS, 2)
 
