@@ -127,11 +127,21 @@ def _compile(kernel: CudaKernel) -> Any:
 
 def load(kernel: CudaKernel, device: str) -> tuple[Any, int]:
     """The kernel's function on this device, and the context that it belongs to."""
+    return _load(lambda: _compile(kernel).kernel, device)
+
+
+def load_image(image: bytes, device: str) -> tuple[Any, int]:
+    """CuPy's module for machine code or PTX, and its context."""
+    module = load_cupy().cuda.Module()
+    return module, _load(partial(module.load, image), device)[1]
+
+
+def _load(make: Callable[[], Any], device: str) -> tuple[Any, int]:
     cuda, index = load_cupy().cuda, _index(device)
     try:
         with cuda.Device(index):
             cuda.runtime.setDevice(index)  # a new thread has no context until this
-            return _compile(kernel).kernel, cuda.driver.ctxGetCurrent()
+            return make(), cuda.driver.ctxGetCurrent()
     except (cuda.compiler.CompileException, ImportError, OSError, RuntimeError) as error:
         raise _explained(error) from None
 

@@ -8,6 +8,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from hashlib import sha256
@@ -83,8 +84,12 @@ def compile_source(
     options: Sequence[str],
     names: Sequence[str] = (),
     headers: Mapping[str, str] | None = None,
+    guard: AbstractContextManager[Any] = forks.postponed,
 ) -> Compiled:
-    """`names` are C++ names of kernels or variables, which this instantiates. `headers` are texts by name."""
+    """`names` are C++ names of kernels or variables, which this instantiates. `headers` are texts by name.
+
+    To compile on several threads at once, hold `forks.postponed` around them all, and give another `guard`.
+    """
     nvrtc, program, headers = toolkit.library(), ctypes.c_void_p(), headers or {}
     options = [*options, *(f"-I{folder}" for folder in toolkit.include_folders())]
     texts = _strings([*headers.values()]), _strings([*headers])
@@ -93,7 +98,7 @@ def compile_source(
     try:
         for name in names:
             nvrtc.nvrtcAddNameExpression(program, name.encode())
-        with forks.postponed:
+        with guard:
             failed = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
         log, lowered = _text(program, "ProgramLog"), {}
         if failed:

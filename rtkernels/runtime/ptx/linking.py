@@ -26,6 +26,7 @@ class Image(NamedTuple):
     variables: dict[str, tuple[int, int]]  # offset and size
     functions: list[str]  # by number
     parameters: dict[str, list[tuple[int, int]]]  # of each function: offsets and sizes, the result's first
+    undefined: list[str]  # the functions that are declared, and that no module defines
 
 
 class Linked:
@@ -99,7 +100,9 @@ class Linked:
             self.names[f]: [*zip(syntax.packed(f.parameters)[0], [p.size for p in f.parameters], strict=True)]
             for f in self.functions
         }
-        return Image(size, contents, pointers, variables, [self.names[f] for f in self.functions], parameters)
+        functions = [self.names[f] for f in self.functions]
+        undefined = [f.name for f in self.functions if f.body is None]
+        return Image(size, contents, pointers, variables, functions, parameters, undefined)
 
     def _content(self, variable: Variable, pointers: list[tuple[int, int]]) -> bytes:
         content, size = bytearray(), syntax.bits_of(variable.kind) // 8

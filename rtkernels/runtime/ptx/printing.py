@@ -5,13 +5,12 @@ from __future__ import annotations
 import ctypes
 import re
 import struct
-import sys
 from collections.abc import Callable, Sequence
 
 from rtkernels.runtime.errors import KernelFault
 from rtkernels.runtime.ptx.regions import Region
 
-_CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh|h|ll|l|L|z|j|t)?([diouxXeEfFgGaAcsp%])")
+CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh|h|ll|l|L|z|j|t)?([diouxXeEfFgGaAcsp%])")
 _INTEGERS = {"hh": "b", "h": "h", None: "i", "l": "l"}  # any other length is 64 bits
 
 
@@ -70,16 +69,16 @@ def formatted(regions: Sequence[Region], pattern: int, values: int) -> str:
         }
         return (layout + "s") % texts[kind]()
 
-    return _CONVERSION.sub(convert, memory.text(pattern))
+    return CONVERSION.sub(convert, memory.text(pattern))
 
 
-def _vprintf(regions: Sequence[Region], arguments: int) -> None:
+def _vprintf(regions: Sequence[Region], arguments: int) -> str:
     _, pattern, values = struct.unpack("iQQ", ctypes.string_at(arguments, 24))
-    sys.stdout.write(formatted(regions, pattern, values))
     ctypes.c_int.from_address(arguments).value = 0
+    return formatted(regions, pattern, values)
 
 
-def _assertion_failed(regions: Sequence[Region], arguments: int) -> None:
+def _assertion_failed(regions: Sequence[Region], arguments: int) -> str:
     claim = ctypes.c_uint64.from_address(arguments).value
     raise KernelFault(f"the assertion `{_Memory(regions).text(claim)}` failed")
 

@@ -30,16 +30,21 @@ class Program:
 
     Each is given the address of its result, which its arguments follow, each at its own alignment. An
     exception in one ends the run, and is raised again from `launch` or `call`.
+    `write` gets what `printf` prints.
     """
 
     def __init__(
-        self, texts: Sequence[str], externals: Mapping[str, Callable[[int], None]] | None = None
+        self,
+        texts: Sequence[str],
+        externals: Mapping[str, Callable[[int], None]] | None = None,
+        write: Callable[[str], object] = lambda text: print(text, end=""),
     ) -> None:
-        self._texts, self._externals = texts, externals or {}
-        self._digest = sha256("\0".join(texts).encode()).hexdigest()
+        self._texts, self._externals, self._write = texts, externals or {}, write
+        self.digest = sha256("\0".join(texts).encode()).hexdigest()
         self._linked: Linked | None = None
         self._executables: dict[tuple[str, Mode], Executable] = {}
-        self._image = image = Image(*machine.cached(self._digest, lambda: (self.linked.image(), b""))[0])
+        self._image = image = Image(*machine.cached(self.digest, lambda: (self.linked.image(), b""))[0])
+        self.functions, self.undefined = image.functions, image.undefined
         self._memory = np.zeros(image.size + 256, np.uint8)
         begin = self._memory.ctypes.data + -self._memory.ctypes.data % 256
         self.variables = Region(begin, begin + image.size, "the static variables")
@@ -65,6 +70,13 @@ class Program:
             self.variables.begin + offset, self.variables.begin + offset + size, faults.spoken(name)
         )
 
+    def variable_at(self, address: int) -> tuple[str, Region]:
+        """The name and memory of the variable that holds this address."""
+        for name, (offset, size) in self._image.variables.items():
+            if offset <= address - self.variables.begin < offset + size:
+                return name, self.variable(name)
+        raise KernelFault(f"{address:#x} is not the address of a variable")
+
     def function_at(self, pointer: int) -> str:
         """The kernel or function that a pointer in the program's code stands for."""
         number, excess = divmod(pointer - FUNCTION_POINTERS, 16)
@@ -83,7 +95,7 @@ class Program:
         if (name, mode) not in self._executables:
             scheduler()  # whose symbols the code needs
             (symbol, about), code = machine.cached(
-                (self._digest, name, mode), partial(self._translate, name, mode)
+                (self.digest, name, mode), partial(self._translate, name, mode)
             )
             loaded, size = machine.Loaded(code), max(map(sum, self.parameters(name)), default=0)
             parts = (
@@ -102,7 +114,7 @@ class Program:
         if name in self._externals:
             self._externals[name](arguments)
         elif name in printing.BUILT_IN:
-            printing.BUILT_IN[name](run.readable(), arguments)
+            self._write(printing.BUILT_IN[name](run.readable(), arguments))
         else:
             raise Unsupported(f"the CPU cannot run a call of {name}, which no source defines")
 
@@ -161,10 +173,21 @@ class Program:
         return run.perform(partial(_start_blocks, workers), is_long)
 
     def call(self, function: str, arguments: int, regions: Regions, label: str = "") -> None:
-        """Runs a function that is not a kernel, as one thread. `regions` must hold `self.variables`."""
+        """Runs a function that is not a kernel, as one thread. `regions` must hold `self.variables`.
+
+        If a function that runs with the same `regions` has led to this call, its stack may be touched too.
+        """
         executable = self._executable(function, Mode(), label)
         run = Run(executable, (1,) * 6, 0, _FUNCTION_STACK_BYTES, arguments, regions)
-        run.perform(_start_function, interruptible=True)
+        outer, regions.stack = regions.stack, run.local_memory()
+        if outer:
+            regions.add(outer)
+        try:
+            run.perform(_start_function, interruptible=True)
+        finally:
+            regions.stack = outer
+            if outer:
+                regions.remove(outer)
 
 
 def _start_blocks(workers: int, record: int) -> None:

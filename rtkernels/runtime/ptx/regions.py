@@ -28,6 +28,7 @@ class Regions:
 
     def __init__(self, regions: Iterable[Region] = ()) -> None:
         self._regions: list[Region] = []
+        self.stack: Region | None = None  # of the function that is running with these
         self._table = (ctypes.c_int64 * (16 * _WORDS))()
         self._list = (ctypes.c_int64 * (REGION_LIST.size // 8))(ctypes.addressof(self._table))
         self.address = ctypes.addressof(self._list)

@@ -161,9 +161,13 @@ class Run:
         for worker in range(
             self._first_worker, self._first_worker + self.workers * self._worker_bytes, self._worker_bytes
         ):
-            frames, end = worker + self._frames_offset, worker + self._frames_offset + self._frames_bytes
-            found += [*self._shared_regions(worker), Region(frames, end + self._stack_bytes, "local memory")]
+            found += [*self._shared_regions(worker), self.local_memory(worker)]
         return found
+
+    def local_memory(self, worker: int = 0) -> Region:
+        """Of the worker at this address, or else of the first."""
+        frames = (worker or self._first_worker) + self._frames_offset
+        return Region(frames, frames + self._frames_bytes + self._stack_bytes, "local memory")
 
     def perform(self, start: Callable[[int], None], interruptible: bool) -> str | None:
         """Calls `start` with the record's address. Says where the first forgiven read was, if any."""
