@@ -128,7 +128,7 @@ def _adjust(module: ModuleType) -> None:
         suppress = functools.partial(getattr(module, kind) if isinstance(kind, str) else kind, **settings)
         if class_agnostic:
             dets, keep = suppress(boxes, scores)
-        elif kind in ("nms_rotated", "nms_quadri"):
+        elif kind in ("nms_rotated", "nms_quadri", "soft_nms"):
             dets, keep = suppress(boxes, scores, labels=idxs)
         elif kind == "nms" and (is_recording() or (len(boxes) < split_from and _can_move(boxes))):
             dets, keep = suppress(_moved_apart(boxes, idxs), scores)
@@ -136,6 +136,8 @@ def _adjust(module: ModuleType) -> None:
             dets, keep = _class_by_class(suppress, boxes, scores, idxs)
         if most > 0:
             dets, keep = dets[:most], keep[:most]
+        if kind == "soft_nms" and boxes.dtype == scores.dtype and not boxes.requires_grad:
+            return dets, keep  # Gathering the rows again would take a third of a small call.
         return _kept(boxes, dets[:, -1].to(scores.dtype), keep)
 
     vars(module)["nms"] = upright_nms

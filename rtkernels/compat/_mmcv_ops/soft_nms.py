@@ -1,98 +1,96 @@
-"""Soft-NMS and `nms_match`. mmcv brings their boxes to the CPU, where Numba compiles the two loops here."""
+"""Soft-NMS and `nms_match`. As in mmcv, their boxes are brought to the CPU.
+
+We replace mmcv's Python too, which takes longer than the kernels do on hundreds of boxes.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from pathlib import Path
+from itertools import accumulate
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rtkernels.compat._composing import widened
+from rtkernels.compat._boundary import offer
+from rtkernels.ops.checks import expect_choice
 
-_NAIVE, _LINEAR = 0, 1
-_SCORE = 4  # The column after left, top, right and bottom.
-
-
-def _iou(rows: Any, first: int, second: int, offset: Any) -> Any:
-    """In the rows' own precision. Two boxes with no area give NaN, which passes no threshold."""
-    zero = offset - offset
-    width = max(zero, min(rows[first, 2], rows[second, 2]) - max(rows[first, 0], rows[second, 0]) + offset)
-    height = max(zero, min(rows[first, 3], rows[second, 3]) - max(rows[first, 1], rows[second, 1]) + offset)
-    area1 = (rows[first, 2] - rows[first, 0] + offset) * (rows[first, 3] - rows[first, 1] + offset)
-    area2 = (rows[second, 2] - rows[second, 0] + offset) * (rows[second, 3] - rows[second, 1] + offset)
-    return width * height / (area1 + area2 - width * height)
-
-
-def _lower_scores(
-    rows: Any, indices: Any, method: int, threshold: Any, sigma: Any, least: Any, offset: Any
-) -> int:
-    """Brings the rows that stay to the front, with their indices, and returns their number.
-
-    A row that goes is replaced by the last one. That decides the order of equal scores, which is mmcv's.
-    """
-    count, settled = len(rows), 0
-    while settled < count:
-        best = settled
-        for other in range(settled + 1, count):
-            if rows[other, _SCORE] > rows[best, _SCORE]:
-                best = other
-        if rows[best, _SCORE] < least:
-            break
-        for column in range(_SCORE + 1):
-            rows[settled, column], rows[best, column] = rows[best, column], rows[settled, column]
-        indices[settled], indices[best] = indices[best], indices[settled]
-        other = settled + 1
-        while other < count:
-            iou = _iou(rows, settled, other, offset)
-            if method == _NAIVE:
-                if iou >= threshold:
-                    rows[other, _SCORE] *= 0
-            elif method == _LINEAR:
-                if iou >= threshold:
-                    rows[other, _SCORE] *= np.float32(1) - iou
-            elif iou > 0:
-                rows[other, _SCORE] *= np.exp(-(iou * iou) / sigma)
-            if rows[other, _SCORE] < least:
-                count -= 1
-                for column in range(_SCORE + 1):
-                    rows[other, column] = rows[count, column]
-                indices[other] = indices[count]
-            else:
-                other += 1
-        settled += 1
-    return settled
-
-
-def _find_owners(rows: Any, owners: Any, threshold: Any, offset: Any) -> None:
-    """For rows from best to worst. Each starts as its own owner, and ends with the row that suppresses it."""
-    for better in range(len(rows)):
-        if owners[better] == better:
-            for worse in range(better + 1, len(rows)):
-                if owners[worse] == worse and _iou(rows, better, worse, offset) >= threshold:
-                    owners[worse] = better
+_METHODS = "naive", "linear", "gaussian"  # in the order of the extension's numbers
 
 
 @functools.cache
-def _compiled(loop: Callable[..., Any], dtype: np.dtype[Any]) -> Callable[..., Any]:
-    import numba.extending
+def _kernels() -> Any:
+    import rtkernels.ops.boxes.cpu_soft_nms as kernels  # late, since it imports Numba
 
-    from rtkernels.runtime.cpu.caching import cached, digest
-
-    numba.extending.register_jitable(error_model="numpy", inline="always")(_iou)
-    name = f"mmcv{loop.__name__}_{dtype}_{digest(Path(__file__).read_bytes())}"
-    return cached(numba.njit(loop, error_model="numpy", nogil=True), name)
+    return kernels
 
 
-def _rows(boxes: Tensor, scores: Tensor) -> np.ndarray:
-    """A copy, of a shape that the loops can trust."""
-    if scores.dim() != 1 or boxes.shape != (len(scores), 4):
+def _numpy(given: Tensor | np.ndarray) -> np.ndarray:
+    if isinstance(given, Tensor):
+        return (given.float() if given.dtype == torch.bfloat16 else given).numpy(force=True)
+    return given
+
+
+def _precision(*arrays: np.ndarray) -> type:
+    return np.float64 if "d" in [x.dtype.char for x in arrays] else np.float32
+
+
+def _tensor(array: np.ndarray, like: Tensor) -> Tensor:
+    return torch.from_numpy(array) if like.is_cpu else torch.from_numpy(array).to(like.device)
+
+
+def _dense(given_boxes: Any, given_scores: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Of shapes and a dtype that the kernel can trust."""
+    boxes, scores = _numpy(given_boxes), _numpy(given_scores)
+    if scores.ndim != 1 or boxes.shape != (len(scores), 4):
         shapes = f"{list(boxes.shape)} and {list(scores.shape)}"
         raise ValueError(f"boxes and scores have shapes {shapes}; expected [N, 4] and [N]")
-    return torch.cat([widened(boxes), widened(scores)[:, None]], 1).detach().contiguous().numpy()
+    dtype = _precision(boxes, scores)
+    return np.ascontiguousarray(boxes, dtype), np.ascontiguousarray(scores, dtype)
+
+
+def _soft_nms(
+    boxes: Any,
+    scores: Any,
+    iou_threshold: float = 0.3,
+    sigma: float = 0.5,
+    min_score: float = 1e-3,
+    method: str = "linear",
+    offset: int = 0,
+    *,
+    iou_thr: float | None = None,
+    labels: Tensor | None = None,
+) -> tuple[Any, Any]:
+    """`iou_thr` is mmcv's older name for the threshold. `labels` is ours, for `batched_nms`."""
+    arrays, classes = _dense(boxes, scores), None if labels is None else _numpy(labels)
+    if classes is not None and classes.shape != arrays[1].shape:
+        raise ValueError(f"the labels have shape {list(classes.shape)}; expected [{len(scores)}]")
+    if offset not in (0, 1):
+        raise ValueError(f"offset is {offset!r}; expected 0 or 1")
+    settings = map(float, (iou_threshold if iou_thr is None else iou_thr, sigma, min_score, offset))
+    dets, indices = _kernels().soft_nms(
+        *arrays, classes, expect_choice("method", method, _METHODS), *settings
+    )
+    if isinstance(boxes, np.ndarray):
+        return dets.astype(boxes.dtype, copy=False), indices
+    dtype = boxes.dtype if labels is None else torch.promote_types(boxes.dtype, scores.dtype)
+    return _tensor(dets, boxes).to(dtype=dtype), _tensor(indices, boxes)
+
+
+def _nms_match(dets: Any, iou_threshold: float) -> list[Any]:
+    """Each box that NMS keeps, followed by those that it suppresses, all from best to worst."""
+    if not len(dets):
+        return []
+    if dets.shape[1:] != (5,):
+        raise ValueError(f"dets has shape {list(dets.shape)}; expected [N, 5]")
+    rows = _numpy(dets)
+    members, sizes = _kernels().nms_match(np.ascontiguousarray(rows, _precision(rows)), float(iou_threshold))
+    if isinstance(dets, np.ndarray):
+        return [members[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    # Unlike those of `split`, these parts count as separate tensors when one is changed in place.
+    return [*_tensor(members, dets).unsafe_split_with_sizes(sizes)]
 
 
 def softnms(
@@ -105,23 +103,19 @@ def softnms(
     method: int,
     offset: int,
 ) -> Tensor:
-    rows = _rows(boxes, scores)
-    indices = np.arange(len(rows), dtype=np.int64)
-    settings = np.array([iou_threshold, sigma, min_score, offset], rows.dtype)
-    count = _compiled(_lower_scores, rows.dtype)(rows, indices, int(method), *settings)
-    dets[:count] = torch.from_numpy(rows[:count])
-    return torch.from_numpy(indices[:count])
+    settings = _METHODS[method], iou_threshold, sigma, min_score, offset
+    kept, indices = _kernels().soft_nms(*_dense(boxes, scores), None, *settings)
+    dets[: len(kept)] = torch.from_numpy(kept)
+    return torch.from_numpy(indices)
 
 
 def nms_match(dets: Tensor, iou_threshold: float) -> list[list[int]]:
-    """Each box that NMS keeps, followed by those that it suppresses, all from best to worst."""
-    order = dets[:, _SCORE].argsort(descending=True, stable=True)
-    rows, owners = _rows(dets[order, :_SCORE], dets[order, _SCORE]), np.arange(len(order), dtype=np.int64)
-    _compiled(_find_owners, rows.dtype)(rows, owners, *np.array([iou_threshold, 0], rows.dtype))
-    groups: dict[int, list[int]] = {}
-    for owner, index in zip(owners.tolist(), order.tolist(), strict=True):
-        groups.setdefault(owner, []).append(index)
-    return list(groups.values())
+    return [group.tolist() for group in _nms_match(_numpy(dets), iou_threshold)]
+
+
+def _adjust(module: ModuleType) -> None:
+    offer(module, soft_nms=_soft_nms, nms_match=_nms_match)
 
 
 FUNCTIONS = (softnms, nms_match)
+ADJUSTMENTS = {"mmcv.ops.nms": _adjust}

@@ -67,6 +67,6 @@ iou_backward = partial(aligned, RotatedBoxes)
 
 
 def nms(host: Host, args: NmsArgs[Array], shapes: type[Shapes] = RotatedBoxes) -> Array:
-    order, cut = cpu_nms.ranking(host, args.scores), cut_for(args.iou_threshold, args.dets.dtype)
+    order, cut = cpu_nms.ranking(args.scores), cut_for(args.iou_threshold, args.dets.dtype)
     table = _table(host, shapes, args.dets, args.clockwise, order.ctypes.data, unbounded=cut < 0)
     return cpu_nms.sweep(host, shapes, table, order, args.labels, cut)

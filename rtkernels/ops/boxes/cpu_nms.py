@@ -52,16 +52,14 @@ def sort_keys(dtype: str) -> Body:
     return body
 
 
-def ranking(host: Host, scores: Array) -> Any:
+def ranking(scores: Array) -> Any:
     """Descending, NaN first, and the lower index first among equals."""
     count = scores.shape[0]
     if scores.dtype == "float64":
         return count - 1 - scores.numpy()[::-1].argsort(kind="stable")[::-1]
     # Sorting integers that end in the index is several times quicker than a stable sort.
     keys = np.empty(count, np.int64)
-    sort_keys(scores.dtype).run(
-        host, 1, 1, Scores(scores.address, scores.strides[0], count, keys.ctypes.data)
-    )
+    sort_keys(scores.dtype).start(1, 1, *Scores(scores.address, scores.strides[0], count, keys.ctypes.data))
     keys.sort()
     keys &= 0xFFFFFFFF
     return keys

@@ -2,10 +2,11 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torchvision
-from mmcv import ops
+from mmcv import _ext, ops
 from polygons import crowded_boxes
 
 
@@ -142,3 +143,28 @@ def test_nms_match():
     groups = ops.nms_match(torch.cat([boxes, scores[:, None]], dim=1), 0.6)
     assert [group.tolist() for group in groups] == expected
     assert len(ops.nms_match(torch.tensor([[0, 0, 10, 10, 0.9], [0, 0, 10, 7, 0.8]]), 0.7)) == 1
+
+
+def test_soft_nms_and_nms_match_take_what_mmcv_takes():
+    boxes, scores = crowded_boxes(96)
+    rows = torch.cat([boxes, scores[:, None]], dim=1)
+    dets, indices = ops.soft_nms(boxes, scores, 0.6)
+    as_arrays = ops.soft_nms(rows.numpy()[:, :4], rows.numpy()[:, 4], iou_thr=0.6)
+    assert all(map(np.array_equal, as_arrays, (dets.numpy(), indices.numpy())))
+    groups = [group.tolist() for group in ops.nms_match(rows, 0.6)]
+    assert [group.tolist() for group in ops.nms_match(rows.numpy(), 0.6)] == groups
+    assert ops.nms_match(rows[:0], 0.6) == []
+    # The extension's own functions, which mmcv's SoftNMSop and other people's code call.
+    assert _ext.nms_match(rows, iou_threshold=0.6) == groups
+    assert torch.equal(_ext.softnms(boxes, scores, rows, 0.6, 0.5, 1e-3, 1, 0), indices)
+    assert torch.equal(rows[: len(dets)], dets)
+
+
+def test_soft_nms_and_nms_match_refuse_wrong_shapes():
+    boxes, scores = crowded_boxes(48)
+    with pytest.raises(ValueError, match="boxes and scores have shapes"):
+        ops.soft_nms(boxes, scores[1:])
+    with pytest.raises(ValueError, match="labels have shape"):
+        ops.batched_nms(boxes, scores, torch.zeros(49), config("soft_nms"))
+    with pytest.raises(ValueError, match="dets has shape"):
+        ops.nms_match(boxes, 0.5)
