@@ -41,10 +41,12 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: python -m pip install -e ".[onnx]" "pytest>=8.2" scipy shapely torchvision
       - if: runner.os != 'macOS'
-        run: python -m pip install -e ".[cuda13]"
+        run: python -m pip install -e ".[cuda13,lab]"
       - run: rtkernels check cpu
       - if: runner.os != 'macOS'
         run: python -m pytest -q @tests/portable.txt
       # NVIDIA has no NVRTC for macOS.
       - if: runner.os == 'macOS'
-        run: python -m pytest -q @tests/portable.txt --deselect tests/runtime/test_nvrtc.py
+        run: >-
+          python -m pytest -q @tests/portable.txt -k "not emulator"
+          --deselect tests/runtime/test_nvrtc.py --deselect tests/runtime/ptx

@@ -109,11 +109,11 @@ def test_the_report_survives_nvrtcs_own_cache(monkeypatch, version, caches):
     """That cache needs a driver, so a hit is acted out: it runs no ptxas, and so logs nothing."""
     compile_source = nvrtc.compile_source
 
-    def as_if_cached(source, file, options):
+    def as_if_cached(source, file, options, names):
         assert caches or "--no-cache" not in options, "older releases refuse the option"
         hit = caches and "--no-cache" not in options
         dropped = "--ptxas-options=-v" if hit else "--no-cache"
-        return compile_source(source, file, [option for option in options if option != dropped])
+        return compile_source(source, file, [option for option in options if option != dropped], names)
 
     monkeypatch.setattr(nvrtc, "version", lambda: version)
     monkeypatch.setattr(nvrtc, "compile_source", as_if_cached)
