@@ -6,7 +6,7 @@ EMULATED ?= .venv-emulated
 # The operators' behaviour on every backend, and what releases promised.
 quick := tests/conformance tests/released
 
-.PHONY: demo quick test lint test-windows test-arm
+.PHONY: demo quick test lint docs test-windows test-arm
 
 demo: .venv/.installed
 	$(BIN)/rtkernels demo
@@ -24,11 +24,15 @@ test-windows test-arm: test-%: $(EMULATED)/%/python
 $(EMULATED)/%/python:
 	$(PYTHON) scripts/emulated_python.py $* $(@D)
 
-lint: .venv/.installed-dev
+lint: .venv/.installed-dev docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A broken link or anchor fails the build. ruff, on the PATH, lays out the signatures.
+docs: .venv/.installed-dev
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

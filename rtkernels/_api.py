@@ -96,8 +96,9 @@ def _prepare_for_blocks() -> None:
 def backend(name: str) -> AbstractContextManager[None]:
     """Within `with backend(name):`, calls and their backward passes use that backend.
 
-    "auto" follows the tensors' device. "emulator" runs the CUDA source on CPU arrays, slowly and with
-    every access checked. "reference" is plain PyTorch.
+    Args:
+        name: "auto" follows the tensors' device. "emulator" runs the CUDA kernels on CPU arrays, slowly and
+            with every access checked. "reference" is plain PyTorch.
     """
     _prepare_for_blocks()
     return route.choose(str(name))
@@ -113,6 +114,9 @@ def ms_deform_attn(
     method: str = "bilinear",
 ) -> Tensor:
     """Multi-scale deformable attention: a weighted sum of samples from a feature pyramid.
+
+    There are B images with S pixels on all their L levels, H heads of D channels, Q queries, and P points
+    on each level.
 
     Args:
         value: [B, S, H, D], the levels flattened one after another.
@@ -175,7 +179,9 @@ def deform_conv2d(
         offset: [B, G * kh * kw * 2, Ho, Wo], for G offset groups: (dy, dx) in pixels, taps row by row.
         weight: [O, C / groups, kh, kw].
         bias: [O].
-        stride, padding, dilation: an integer, or (height, width).
+        stride: an integer, or (height, width).
+        padding: the zeros on each side; an integer, or (height, width).
+        dilation: the distance between taps; an integer, or (height, width).
         mask: [B, G * kh * kw, Ho, Wo], a factor for each read. With it this is v2, without it v1.
 
     Returns:
@@ -229,7 +235,17 @@ def multi_level_roi_align_rotated(
 ) -> Tensor:
     """`roi_align_rotated` over a feature pyramid, finest level first, with one scale per level.
 
-    A box reads level floor(log2(sqrt(w * h) / finest_scale + 1e-6)), clamped to those there are.
+    The arguments that are not listed here are those of `roi_align_rotated`.
+
+    Args:
+        features: one [B, C, H, W] for each level, all with the same B, C and dtype.
+        rois: [K, 6]: batch index, cx, cy, w, h, radians.
+        spatial_scales: for each level, the factor that takes the boxes' coordinates to its own.
+        finest_scale: a box reads level `floor(log2(sqrt(w * h) / finest_scale + 1e-6))`, clamped to those
+            that there are.
+
+    Returns:
+        [K, C, height, width], in the dtype and layout of the first level.
     """
     if not isinstance(features, (list, tuple)):
         raise TypeError(f"features is a {type(features).__name__}; expected a list or tuple of feature maps")

@@ -1,6 +1,7 @@
 """The operators for JAX, under `jit`, `grad`, `vmap` and `shard_map`. Imports no torch.
 
-Arguments are those of the functions of the same name in `rtkernels`. All but the arrays must be static.
+This package has every operator's function of `rtkernels` but those for NMS, under the same name and with
+the same arguments. All arguments but the arrays must be static.
 """
 
 from rtkernels._api import _functions_with

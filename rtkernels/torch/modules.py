@@ -19,6 +19,15 @@ class MultiScaleDeformableAttention(nn.Module):
     """Deformable DETR's attention layer: projections, sampling, dropout and the residual sum.
 
     `im2col_step`, `norm_cfg` and `init_cfg` are kept for mmcv's configs, and have no effect.
+
+    Args:
+        embed_dims: the channels of the queries, the values and the result.
+        num_heads: it must divide the channels.
+        num_levels: the levels of the feature pyramid.
+        num_points: the samples of one head on each level.
+        dropout: the probability of dropping an element of the result, before the residual is added.
+        batch_first: tensors are [B, Q, C], and otherwise [Q, B, C].
+        value_proj_ratio: the values are projected to this many times `embed_dims` channels.
     """
 
     __module__ = "rtkernels"  # the name that pickles store
@@ -139,6 +148,7 @@ class RoIAlignRotated(nn.Module):
         self.box_grad = box_grad
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        """Pools `rois`, [K, 6], from `input`, [B, C, H, W], to [K, C, height, width]."""
         settings = self.output_size, [self.spatial_scale], self.sampling_ratio, self.aligned, self.clockwise
         return binding.call(
             roi_align.POOL, PoolArgs([input], rois, make_pooling(*settings), bool(self.box_grad))
@@ -171,6 +181,7 @@ class MultiLevelRoIAlignRotated(nn.Module):
         self.finest_scale, self.box_grad = pooling.finest_scale, box_grad
 
     def forward(self, features: Sequence[Tensor], rois: Tensor) -> Tensor:
+        """Pools each of `rois`, [K, 6], from its level of `features`, to [K, C, height, width]."""
         settings = self.output_size, self.spatial_scales, self.sampling_ratio, self.aligned, self.clockwise
         pooling = make_pooling(*settings, self.finest_scale)
         return binding.call(roi_align.POOL, PoolArgs(list(features), rois, pooling, bool(self.box_grad)))
@@ -209,13 +220,14 @@ class DeformConv2d(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """As `nn.Conv2d`'s."""
+        """Draws the weight and the bias afresh, as `nn.Conv2d` does."""
         bound = math.prod(self.weight.shape[1:]) ** -0.5
         for parameter in (self.weight, self.bias):
             if parameter is not None:
                 nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The three tensors and the result are those of `deform_conv2d`."""
         steps = make_steps(self.stride, self.padding, self.dilation)
         args = deform_conv.ConvolveArgs(input, offset, self.weight, self.bias, mask, *steps)
         return binding.call(deform_conv.CONVOLVE, args)
