@@ -24,6 +24,7 @@ __all__ = [
     "backend",
     "box_iou_quadri",
     "box_iou_rotated",
+    "correlate",
     "deform_conv2d",
     "ms_deform_attn",
     "ms_deform_attn_fused",
@@ -32,6 +33,7 @@ __all__ = [
     "nms_rotated",
     "roi_align_rotated",
     "sample",
+    "splat",
 ]
 
 # Reached as the public functions are, so that their records can check them.

@@ -25,7 +25,7 @@ from rtkernels.ops.deform_conv.rules import make_steps
 from rtkernels.ops.polygons import CONVEX_GIOU, CONVEX_IOU, POINTS_INSIDE, RECTANGLES
 from rtkernels.ops.polygons.rules import HullArgs, InsideArgs, RectangleArgs
 from rtkernels.ops.roi_align.rules import PoolArgs, make_pooling
-from rtkernels.ops.sample import GATHER, GatherArgs, Where
+from rtkernels.ops.sample import CORRELATE, GATHER, SPLAT, CorrelateArgs, GatherArgs, Where
 from rtkernels.ops.sample import rules as sample_rules
 from rtkernels.runtime import route, thread_routes
 
@@ -280,9 +280,69 @@ def sample(
     Returns:
         [B, *out, G, D], in value's dtype.
     """
-    method, border = expect_choice("method", method, sample_rules.METHODS), sample_rules.make_border(border)
-    where = Where(points, weights, origin, batch, None, method, border)
+    where = Where(points, weights, origin, batch, None, *sample_rules.make_reading(method, border))
     return _binding(value).call(GATHER, GatherArgs(value, where))
+
+
+def splat(
+    values: Tensor,
+    points: Tensor,
+    size: int | Sequence[int],
+    weights: Tensor | None = None,
+    *,
+    origin: Tensor | None = None,
+    batch: Tensor | None = None,
+    batch_size: int | None = None,
+    method: str = "linear",
+    border: str | Sequence[str] = "zeros",
+) -> Tensor:
+    """Adds each row to a map of zeros, at its points. It is the transpose of `sample` in its value.
+
+    Args:
+        values: [B, *out, G, D].
+        points: [B, *out, G, P, N], in pixels, x first. A point that is not finite adds nothing.
+        size: the map's N sides in the order of its axes, such as (height, width).
+        weights: broadcasts to [B, *out, G, P]. None gives each point 1 / P.
+        origin: broadcasts to `points`, and is added to them in float32 or wider.
+        batch: [K] integers. Row k of `values` and `points` then goes to image batch[k].
+        batch_size: the number of images in the result. `batch` needs it.
+        method: "linear", "nearest" or "cubic", as in `sample`.
+        border: "zeros" drops what falls outside the map. "clamp", "wrap" and "reflect" add it to the
+            pixel that `sample` would read there. Or one per axis, x first.
+
+    Returns:
+        [B, *size, G, D], in values' dtype.
+    """
+    where = Where(points, weights, origin, batch, None, *sample_rules.make_reading(method, border))
+    return _binding(values).call(SPLAT, sample_rules.make_splat(values, size, batch_size, where))
+
+
+def correlate(
+    query: Tensor,
+    value: Tensor,
+    points: Tensor,
+    *,
+    origin: Tensor | None = None,
+    batch: Tensor | None = None,
+    method: str = "linear",
+    border: str | Sequence[str] = "zeros",
+) -> Tensor:
+    """Each row's dot product with what each of its points reads. It is `sample`'s transpose in its weights.
+
+    Args:
+        query: [B, *out, G, D].
+        value: [B, *space, G, D].
+        points: [B, *out, G, P, N], in pixels, x first. G may be 1 for all groups.
+        origin: broadcasts to `points`, and is added to them in float32 or wider.
+        batch: [K] integers. Row k of `query`, `points` and the result then belongs to image batch[k].
+        method: "linear", "nearest" or "cubic", as in `sample`.
+        border: "zeros", "clamp", "wrap" or "reflect", as in `sample`.
+
+    Returns:
+        [B, *out, G, P], in query's dtype. The products are summed over D, and not scaled.
+    """
+    where = Where(points, None, origin, batch, None, *sample_rules.make_reading(method, border))
+    return _binding(query).call(CORRELATE, CorrelateArgs(query, value, where))
 
 
 def box_iou_rotated(

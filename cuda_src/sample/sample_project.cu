@@ -1,6 +1,7 @@
 // The gradients of sample's points, weights and parameters. A group of lanes takes one row of one group, or of
 // all `together` groups that share their points. Every lane dots its channels of each pixel with the incoming
 // gradient, shuffles sum those, and the first lane writes. So there are no atomics.
+// With CORRELATES this is correlate, whose result is what would be the weights' gradient.
 #include "sample.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, SAMPLE_BLOCKS) sample_project(
@@ -33,8 +34,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, SAMPLE_BLOCKS) sample_proj
           return inside ? product : 0;
         }));
       }
-      const real weight = samples.sound ? samples.weight(group, point, count) : 0;
       const real by_weight = group_sum<LANES>(sum.value);
+#ifdef CORRELATES
+      if (writes) by_weights[unit * count + point] = samples.sound ? by_weight : real(not_a_number());
+#else
+      const real weight = samples.sound ? samples.weight(group, point, count) : 0;
       if (writes && by_weights) by_weights[unit * count + point] = by_weight;
 #pragma unroll
       for (int axis = 0; axis < AXES; ++axis) {
@@ -47,6 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, SAMPLE_BLOCKS) sample_proj
         const real term = weight * group_sum<LANES>(sum.by_parameter[i]);
         if (writes && by_parameters) by_parameters[unit * PARAMETERS + i] += term;
       }
+#endif
     }
   }
 }

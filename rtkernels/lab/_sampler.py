@@ -20,12 +20,13 @@ from rtkernels.lab._filter_compiler import WeightFunction
 from rtkernels.lab._formula import Formula
 from rtkernels.lab._profile import Profile
 from rtkernels.lab._scope import Scope
-from rtkernels.ops.sample import GATHER, GatherArgs, Where
-from rtkernels.ops.sample.rules import BORDERS, MAX_TAPS
+from rtkernels.ops.sample import CORRELATE, GATHER, SPLAT, CorrelateArgs, GatherArgs, Where
+from rtkernels.ops.sample.rules import BORDERS, MAX_TAPS, make_splat
 from rtkernels.ops.sampling.filters import Filter
 from rtkernels.verify.calls import Call
 from rtkernels.verify.records import record_of, records
 
+_POINTS_AT = {"sample": 1, "splat": 1, "correlate": 2}  # the position of that argument
 _MOST_RADIUS = 8
 
 
@@ -113,13 +114,13 @@ def _table(value: Any, parameters: Sequence[Any]) -> Any:
 
 
 class Sampler(Scope):
-    """`sample`, deformable attention and rotated RoIAlign with your own separable filter, gradients included.
+    """`sample`, `splat`, `correlate`, attention and RoIAlign with your own separable filter.
 
-    Call its methods as you would the operators, or put a model in `with sampler:`.
+    Call its methods as you would the operators, or put a model in `with sampler:`. Gradients come with it.
 
     Args:
         weight: maps a SymPy symbol, a pixel's distance from the sample along one axis (≥ 0, in pixels),
-            to an expression. Further arguments are parameters, whose values `sample` takes.
+            to an expression. Further arguments are parameters, whose values the first three take.
         radius: the weight is zero from here on.
         border: what lies outside the map: "zeros", "clamp", "wrap" or "reflect"; or one per axis, x first.
         name: what tables call it.
@@ -198,6 +199,38 @@ class Sampler(Scope):
         with self._block():
             return _api._binding(value).call(GATHER, GatherArgs(value, where))
 
+    def splat(
+        self,
+        values: Any,
+        points: Any,
+        size: int | Sequence[int],
+        weights: Any = None,
+        *,
+        origin: Any = None,
+        batch: Any = None,
+        batch_size: int | None = None,
+        parameters: Sequence[Any] = (),
+    ) -> Any:
+        """`rtkernels.splat` with this filter and border. `parameters` are as for `sample`."""
+        where = Where(points, weights, origin, batch, _table(values, parameters))
+        with self._block():
+            return _api._binding(values).call(SPLAT, make_splat(values, size, batch_size, where))
+
+    def correlate(
+        self,
+        query: Any,
+        value: Any,
+        points: Any,
+        *,
+        origin: Any = None,
+        batch: Any = None,
+        parameters: Sequence[Any] = (),
+    ) -> Any:
+        """`rtkernels.correlate` with this filter and border. `parameters` are as for `sample`."""
+        where = Where(points, None, origin, batch, _table(value, parameters))
+        with self._block():
+            return _api._binding(query).call(CORRELATE, CorrelateArgs(query, value, where))
+
     def ms_deform_attn(
         self,
         value: Any,
@@ -246,16 +279,16 @@ class Sampler(Scope):
         return [weight / torch.where(total == 0, torch.inf, total) for weight in weights]
 
     def _takes(self, call: Call) -> bool:
-        flat = call.function != "sample" or call.args[1].shape[-1] < 3
+        flat = call.function not in _POINTS_AT or call.args[_POINTS_AT[call.function]].shape[-1] < 3
         return flat or (bool(self._filter.border_z) and self._filter.taps**3 <= MAX_TAPS)
 
     def _bound(self, function: str) -> Callable[..., Any]:
         """For `check`, `bench` and `resources`, whose own inputs have no parameters: each is then 1."""
-        if function != "sample" or not self._filter.parameters:
+        if function not in _POINTS_AT or not self._filter.parameters:
             return super()._bound(function)
 
         def bound(*args: Any, method: str = "", border: Any = "", **kwargs: Any) -> Any:
-            return self.sample(*args, **{"parameters": [1.0] * self._filter.parameters} | kwargs)
+            return getattr(self, function)(*args, **{"parameters": [1.0] * self._filter.parameters} | kwargs)
 
         return bound
 

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 import torch
 from example_calls import as_module, assert_close, every_example, forward_only, one_per_operator, resized
-from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
 from runtimes import RUNTIMES
 
 import rtkernels
@@ -26,10 +26,13 @@ WITH_A_FORM = (
     "roi_align_rotated",
     "multi_level_roi_align_rotated",
     "sample",
+    "splat",
+    "correlate",
     "deform_conv2d",
     "box_iou_rotated",
     "nms_rotated",
 )
+OLDEST_OPSETS = {"splat": 16}  # before which it must refuse
 # From the parser's table of operators for TensorRT 10.15. CumSum and TopK are left out: too restricted.
 TENSORRT_TAKES = """
     Abs Add And Cast Ceil Clip Concat Constant ConstantOfShape Cos DeformConv Div Equal Expand Flatten Floor
@@ -68,6 +71,10 @@ def export(first, other, path, form="standard", dynamo=False, opset=None):
     with rtkernels.onnx.export_as(form):
         if first.function not in WITH_A_FORM:
             with pytest.raises(Exception, match=f"{first.function} has no ONNX form"):
+                torch.onnx.export(*arguments, **options)
+            return None
+        if opset and opset < (oldest := OLDEST_OPSETS.get(first.function, 0)):
+            with pytest.raises(ValueError, match=f"{first.function} needs ONNX opset {oldest}"):
                 torch.onnx.export(*arguments, **options)
             return None
         torch.onnx.export(*arguments, **options)
@@ -147,7 +154,13 @@ def assert_survives_float16(case, tmp_path, form, dynamo=False, opset=None):
     first, other = sizes(case)
     if not (model := export(first, other, path := tmp_path / "model.onnx", form, dynamo, opset)):
         return
-    onnx.save(convert_float_to_float16(model, keep_io_types=True), path)
+    # ONNX Runtime, which stands in for TensorRT here, cannot add halves in a scatter.
+    kept = (
+        [*DEFAULT_OP_BLOCK_LIST, "ScatterElements"]
+        if (form, first.function) == ("tensorrt", "splat")
+        else None
+    )
+    onnx.save(convert_float_to_float16(model, keep_io_types=True, op_block_list=kept), path)
     rounded = other.map(lambda x: x.half().to(x.dtype))
     feeds = {x.name: rounded.tensors()[int(x.name[1:])].numpy() for x in model.graph.input}
     for found, right in zip(with_our_library(path)(feeds), listed(verifier.oracle(rounded)), strict=True):

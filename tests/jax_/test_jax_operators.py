@@ -242,6 +242,24 @@ def test_other_second_derivatives_and_forward_mode_are_errors():
         jax.jvp(loss, (value,), (value,))
 
 
+def test_splats_and_correlates_first_and_second_derivatives():
+    def penalty(package, grad, values, points, weights):
+        def loss(values, points):
+            return (
+                package.correlate(values, package.splat(values, points, (6, 9), weights), points) ** 2
+            ).sum()
+
+        return (grad(loss, 1)(values, points) ** 2).sum()
+
+    inputs = random(2, 5, 2, 16), random(2, 5, 2, 3, 2) * 6, random(2, 5, 2, 3)
+    found = jax.grad(penalty, (2, 3, 4))(rtkernels.jax, jax.grad, *inputs)
+    with rtkernels.backend("reference"):
+        tensors = [torch.tensor(x, dtype=torch.float64) for x in inputs]
+        expected = torch.func.grad(penalty, (2, 3, 4))(rtkernels, torch.func.grad, *tensors)
+    for ours, right in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, right, atol=1e-4 * right.abs().max().item())
+
+
 def test_samples_first_and_second_derivatives():
     def penalty(sample, grad, value, points, weights, origin):
         def loss(*inputs):

@@ -15,7 +15,7 @@ from rtkernels.ops.attention.record import Attention
 from rtkernels.ops.boxes.record import Overlap
 from rtkernels.ops.deform_conv.record import DeformConv
 from rtkernels.ops.roi_align.record import RoIAlign
-from rtkernels.ops.sample.record import Sample
+from rtkernels.ops.sample.record.sample import Sample
 from rtkernels.verify.records import functions, records
 from rtkernels.verify.verifier import Verifier
 

@@ -1,9 +1,12 @@
-"""`sample` and its derivatives of any order, as three operators.
+"""`sample`, its transposes `splat` and `correlate`, and their derivatives of any order.
 
 Take the sum, over all samples, of gradient · weight · (the value, filtered at the point). Gather is its
 derivative by the gradient, scatter that by the value, and projection that by the weights and the points.
 Differentiating by a point once more only raises the order of the filter's derivative along that axis. So
 each of the three has the three as its gradients.
+
+`splat` is the scatter, and `correlate` the projection onto the weights. They are declared apart, since users
+give them other arguments, and since each has a reference and an ONNX form.
 """
 
 from __future__ import annotations
@@ -11,15 +14,16 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from itertools import compress
 from math import prod
+from types import SimpleNamespace
 from typing import Any
 
 from rtkernels.ops import checks
 from rtkernels.ops.checks import Described, Description
 from rtkernels.ops.declaration import Backward, Operator, in_cuda, kernel_pass
 from rtkernels.ops.sample import rules
-from rtkernels.ops.sample.rules import GatherArgs, ProjectArgs, ScatterArgs, Where
+from rtkernels.ops.sample.rules import CorrelateArgs, GatherArgs, ProjectArgs, ScatterArgs, SplatArgs, Where
 from rtkernels.ops.sample.strided import make_strided
-from rtkernels.runtime.arrays import Array
+from rtkernels.runtime.arrays import Array, compute_dtype
 from rtkernels.runtime.host import Host
 
 _PLACING = "points", "weights", "origin", "parameters"
@@ -41,14 +45,16 @@ def _partials(backward: Backward, needs: Collection[str], gradient: Any, value: 
 
 def _fitted(backward: Backward, found: dict[str, Any], where: Where, **others: Any) -> dict[str, Any]:
     found["origin"], arrays = found.get("points"), where._asdict() | others
+    needs = _needs(backward, where)
     return {
         name: backward.fit(gradient, arrays[name]) if name in arrays else gradient
         for name, gradient in found.items()
-        if name in backward.needs and gradient is not None
+        if name in needs and gradient is not None
     }
 
 
 def _needs(backward: Backward, where: Where) -> set[str]:
+    """JAX asks for every gradient, even that of an array that is absent."""
     return {name for name in backward.needs if getattr(where, name, True) is not None}
 
 
@@ -85,6 +91,28 @@ def _project_gradients(backward: Backward, incoming: Sequence[Any], args: Projec
     for name, term in [item for partials in terms for item in partials.items()]:
         found[name] = found[name] + term if name in found else term
     return _fitted(backward, found, where, grad_output=grad_output, value=value)
+
+
+def _splat_gradients(backward: Backward, incoming: Any, args: SplatArgs[Any]) -> dict[str, Any]:
+    needs = {"grad_output" if name == "values" else name for name in _needs(backward, args.where)}
+    found = _partials(backward, needs, args.values, incoming, args.where)
+    return _fitted(backward, found | {"values": found.get("grad_output")}, args.where)
+
+
+def _at_least_as_wide(backward: Backward, array: Any, other: Any) -> Any:
+    if array.dtype.itemsize >= other.dtype.itemsize:
+        return array
+    return backward.fit(array, SimpleNamespace(shape=array.shape, ndim=array.ndim, dtype=other.dtype))
+
+
+def _correlate_gradients(backward: Backward, incoming: Any, args: CorrelateArgs[Any]) -> dict[str, Any]:
+    """The incoming gradient is the weights. A gather or scatter rounds to the dtype of what it is given."""
+    needs = {"grad_output" if name == "query" else name for name in _needs(backward, args.where)}
+    query = _at_least_as_wide(backward, args.query, args.value)
+    value = _at_least_as_wide(backward, args.value, args.query)
+    found = _partials(backward, needs, query, value, args.where._replace(weights=incoming))
+    found["query"] = found.get("grad_output")
+    return _fitted(backward, found, args.where, query=args.query, value=args.value)
 
 
 def _gather(host: Host, args: GatherArgs[Array], out: Array) -> None:
@@ -130,7 +158,25 @@ def _project(host: Host, args: ProjectArgs[Array]) -> list[Any]:
     return [*compress(results, needs)]
 
 
-def _replays(host: Host, args: GatherArgs[Array] | ScatterArgs[Array] | ProjectArgs[Array]) -> bool:
+def _splat(host: Host, args: SplatArgs[Array]) -> Array:
+    return _scatter(host, ScatterArgs(args.values, rules.splatted(args).shape, args.where))
+
+
+def _correlate(host: Host, args: CorrelateArgs[Array]) -> Array:
+    query, value, where = args.query, args.value, args.where
+    shape = *query.shape[:-1], where.points.shape[-2]
+    if not query.size or not where.points.size:
+        return host.zeros(shape, query.dtype)
+    if query.dtype != value.dtype:  # the kernels read both in one dtype
+        common = compute_dtype(query.dtype, value.dtype)
+        query, value = host.dense(query, common), host.dense(value, common)
+    call = make_strided(host, value, where, merge=False)
+    products = host.empty(shape, call.form.real)
+    kernel_pass(host, __name__, "correlate")(host, call, call.dense(host, value), host.dense(query), products)
+    return host.dense(products, args.query.dtype)
+
+
+def _replays(host: Host, args: Any) -> bool:
     """The CPU looks at the batch indices first."""
     return in_cuda(host) or args.where.batch is None
 
@@ -170,5 +216,26 @@ PROJECT = Operator[ProjectArgs[Any]](
     tuned_by=lambda args: _kind(args.value.shape, args.where),
     gradients=_project_gradients,
     differentiable=("grad_output", "value", *_PLACING),
+    replays=_replays,
+)
+SPLAT = Operator[SplatArgs[Any]](
+    "splat",
+    SplatArgs,
+    rules.check_splat,
+    compute=_splat,
+    tuned_by=lambda args: _kind(args.values.shape, args.where),
+    gradients=_splat_gradients,
+    differentiable=("values", *_PLACING),
+    unread=lambda needs: () if any(name in needs for name in _PLACING) else ("values",),
+    replays=_replays,
+)
+CORRELATE = Operator[CorrelateArgs[Any]](
+    "correlate",
+    CorrelateArgs,
+    rules.check_correlate,
+    compute=_correlate,
+    tuned_by=lambda args: _kind(args.value.shape, args.where),
+    gradients=_correlate_gradients,
+    differentiable=("query", "value", "points", "origin", "parameters"),
     replays=_replays,
 )

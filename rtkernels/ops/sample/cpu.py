@@ -157,3 +157,7 @@ def project(
     if call.form.shared_points:  # one task adds up their gradient
         work.together = call.groups
     work.read(kernels.project, value, grad_output, *[x or 0 for x in results])
+
+
+def correlate(host: Host, call: StridedSamples, value: Array, query: Array, out: Array) -> None:
+    _Work(host, call).read(kernels.project, value, query, 0, out)

@@ -21,7 +21,14 @@ _ROW_TABLE = 4 * (1 + MAX_OUT_AXES)
 
 
 @lru_cache(maxsize=1024)
-def plan(name: str, form: Form, alignment: int, variant: Overrides, sink: str | None = None) -> Plan:
+def plan(
+    name: str,
+    form: Form,
+    alignment: int,
+    variant: Overrides,
+    sink: str | None = None,
+    correlates: bool = False,
+) -> Plan:
     table, axes = launch_table(variant), len(form.borders)
     # Scatter takes four channels a thread in any dtype: that is one vector atomic.
     strip = sampling.strip_for(
@@ -39,6 +46,7 @@ def plan(name: str, form: Form, alignment: int, variant: Overrides, sink: str | 
         "TERMS": axes * form.filter.taps**2 if form.filter.polynomials else 1,
         "ROW_TABLE": _ROW_TABLE,
         "SINK": sink,
+        **({"CORRELATES": 1} if correlates else {}),
     }
     return plan_for(name, variant, table["sample_threads"], strip, form.filter, macros)
 
@@ -77,3 +85,8 @@ def project(
     chosen = plan("sample_project", call.form, sampling.alignment(value, grad_output), host.variant)
     together = call.groups if call.form.shared_points else 1
     _launch(host, call, chosen, together, value, value.strides[0], grad_output, together, *results)
+
+
+def correlate(host: Host, call: StridedSamples, value: Array, query: Array, out: Array) -> None:
+    chosen = plan("sample_project", call.form, sampling.alignment(value, query), host.variant, None, True)
+    _launch(host, call, chosen, 1, value, value.strides[0], query, 1, None, out, None)

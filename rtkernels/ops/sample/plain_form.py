@@ -1,4 +1,4 @@
-"""`sample` for a user's function: linear with a border of zeros, on one axis of rows, nothing broadcast."""
+"""The passes for a user's function: linear with a border of zeros, on one axis of rows, nothing broadcast."""
 
 from __future__ import annotations
 
@@ -34,17 +34,25 @@ def _shapes(call: StridedSamples) -> tuple[Shape, Shape]:
     return (call.images, *call.sides[::-1], *pixel), (prod(call.rows), *pixel)
 
 
-def _forward(function: Function, host: Host, call: StridedSamples, value: Array, out: Array) -> None:
+def _gather(function: Function, host: Host, call: StridedSamples, value: Array, out: Array) -> None:
     maps, rows = _shapes(call)
     inputs = read(host, value, call.form.real).reshape(maps), *_samples(host, call)
     fill(host, out, call.form.real, lambda result: function(*inputs, result.reshape(rows)))
 
 
-def _backward(function: Function, host: Host, call: StridedSamples, grad_output: Array) -> Array:
+def _scatter(function: Function, host: Host, call: StridedSamples, grad_output: Array) -> Array:
     maps, rows = _shapes(call)
     sums = host.zeros(maps, call.form.real)
     function(read(host, grad_output, call.form.real).reshape(rows), *_samples(host, call), sums.numpy())
     return sums
+
+
+def _correlate(
+    function: Function, host: Host, call: StridedSamples, value: Array, query: Array, out: Array
+) -> None:
+    (maps, rows), (points, _, batch), real = _shapes(call), _samples(host, call), call.form.real
+    inputs = read(host, query, real).reshape(rows), read(host, value, real).reshape(maps), points, batch
+    fill(host, out, real, lambda result: function(*inputs, result.reshape(points.shape[:-1])))
 
 
 def _is_plain(call: StridedSamples) -> bool:
@@ -52,6 +60,13 @@ def _is_plain(call: StridedSamples) -> bool:
 
 
 FORMS = {
-    "forward": PlainForm("gather", _forward, "value, points, weights, batch, out", _is_plain),
-    "backward": PlainForm("scatter", _backward, "grad_out, points, weights, batch, grad_value", _is_plain),
+    "forward": PlainForm("gather", _gather, "value, points, weights, batch, out", _is_plain),
+    "backward": PlainForm("scatter", _scatter, "grad_out, points, weights, batch, grad_value", _is_plain),
+}
+SPLAT_FORMS = {
+    "forward": PlainForm("scatter", _scatter, "values, points, weights, batch, out", _is_plain),
+    "backward": PlainForm("gather", _gather, "grad_out, points, weights, batch, grad_values", _is_plain),
+}
+CORRELATE_FORMS = {
+    "forward": PlainForm("correlate", _correlate, "query, value, points, batch, out", _is_plain),
 }

@@ -1,8 +1,9 @@
-"""`sample`'s arguments: what is valid, and the shapes of its results."""
+"""The arguments of `sample`, `splat` and `correlate`: what is valid, and the shapes of the results."""
 
 from __future__ import annotations
 
 from math import prod
+from numbers import Integral
 from typing import Any, Generic
 
 from typing_extensions import NamedTuple
@@ -21,7 +22,7 @@ MAX_POINTS = 2**24  # of one row and group
 
 
 class Where(NamedTuple, Generic[T]):
-    """The arguments that all three operators end with: where the samples lie, and how they are read."""
+    """The arguments that all these operators end with: where the samples lie, and how they are read."""
 
     points: T
     weights: T | None = None
@@ -73,6 +74,39 @@ class ProjectArgs(NamedTuple, Generic[T]):
     where: Where[T]
 
 
+class SplatArgs(NamedTuple, Generic[T]):
+    values: T
+    size: Sizes
+    batch_size: Sizes  # one number, or none
+    where: Where[T]
+
+
+class CorrelateArgs(NamedTuple, Generic[T]):
+    query: T
+    value: T
+    where: Where[T]  # with no weights
+
+
+def _sizes(name: str, given: Any) -> tuple[Any, ...]:
+    """From an integer or a sequence of them. A tracer's symbols, which have a `node`, stay as they are."""
+    sizes = given if isinstance(given, (tuple, list)) else [given]
+    for size in sizes:
+        if not isinstance(size, Integral) and not hasattr(size, "node"):
+            # That tracer hands out sizes as tensors, and would freeze one that we took for a number.
+            hint = ". Under torch.jit.trace a size cannot vary, so pass int(size)" * hasattr(size, "grad_fn")
+            raise TypeError(f"{name} holds a {type(size).__name__}; expected integers{hint}")
+    return tuple([int(n) if type(n) is not int and isinstance(n, Integral) else n for n in sizes])
+
+
+def make_splat(values: T, size: Any, batch_size: Any, where: Where[T]) -> SplatArgs[T]:
+    images = () if batch_size is None else _sizes("batch_size", [batch_size])
+    return SplatArgs(values, _sizes("size", size), images, where)
+
+
+def make_reading(method: Any, border: Any) -> tuple[str, str]:
+    return checks.expect_choice("method", method, METHODS), make_border(border)
+
+
 def make_border(border: Any) -> str:
     """From what users pass."""
     if isinstance(border, (tuple, list)) and border:
@@ -94,14 +128,14 @@ def _expect_broadcast(name: str, array: Described | None, axes: str, shape: Any,
         raise wrong_shape(name, array, f"one that broadcasts to {axes} = {list(shape)}")
 
 
-def _check_value(value: Described) -> None:
+def _check_value(value: Described, name: str = "value") -> None:
     if not 4 <= len(value.shape) <= 6:
         raise wrong_shape("value", value, "[B, *space, G, D], with one to three space axes")
     expect_floats("value", value, value.device)
     for side in value.shape[1:-2]:
-        expect_at_most("a side of value", side, checks.MAX_SIDE)
-    expect_at_most("value's number of pixels", prod(value.shape[1:-2]), checks.MAX_PIXELS)
-    expect_at_most("value's G*D", value.shape[-2] * value.shape[-1], checks.MAX_CHANNELS)
+        expect_at_most(f"a side of {name}", side, checks.MAX_SIDE)
+    expect_at_most(f"{name}'s number of pixels", prod(value.shape[1:-2]), checks.MAX_PIXELS)
+    expect_at_most(f"{name}'s G*D", value.shape[-2] * value.shape[-1], checks.MAX_CHANNELS)
 
 
 def _check_points(value: Described, points: Described, batch: Described | None) -> None:
@@ -145,6 +179,49 @@ def check(value: Described, where: Where[Described]) -> Description:
     if len(where.orders) != where.axes or min(where.orders) < 0:
         raise ValueError(f"order is {list(where.order)}; expected {where.axes} counts, none negative")
     return Description((*rows, *value.shape[-2:]), value.dtype, device)
+
+
+def splatted(args: SplatArgs[Described]) -> Description:
+    """The map that `splat` gives, unchecked."""
+    values = args.values
+    shape = *(args.batch_size or values.shape[:1]), *args.size, *values.shape[-2:]
+    return Description(shape, values.dtype, values.device)
+
+
+def check_splat(args: SplatArgs[Described]) -> Description:
+    values, points, batch = args.values, args.where.points, args.where.batch
+    expect_floats("values", values, values.device)
+    if len(points.shape) < 4 or not checks.same_sizes(values.shape[:-2], points.shape[:-3]):
+        raise ValueError(
+            f"values has shape {list(values.shape)} and points {list(points.shape)}; "
+            "expected [B, *out, G, D] and [B, *out, G or 1, P, N]"
+        )
+    if not 1 <= len(args.size) <= 3 or len(args.size) != points.shape[-1]:
+        raise ValueError(
+            f"size is {list(args.size)} and points has shape {list(points.shape)}; "
+            "expected one to three sides, one for each of a point's N coordinates"
+        )
+    for name, sizes in (("size", args.size), ("batch_size", args.batch_size)):
+        if not all(checks.holds(size >= 0) for size in sizes):
+            raise ValueError(f"{name} is {list(sizes)}; expected nothing negative")
+    if batch is not None and len(args.batch_size) != 1:
+        raise ValueError("batch comes without one batch_size; expected the number of images in the result")
+    if batch is None and args.batch_size and not checks.same_sizes(args.batch_size, values.shape[:1]):
+        raise ValueError(f"batch_size is {list(args.batch_size)}; without batch, expected {values.shape[0]}")
+    _check_value(result := splatted(args), "the result")
+    check(result, args.where)
+    return result
+
+
+def check_correlate(args: CorrelateArgs[Described]) -> Description:
+    query, where = args.query, args.where
+    expect_floats("query", query, query.device)
+    expect_floats("value", args.value, query.device)
+    rows = check(args.value, where).shape
+    checks.expect_shape("query", query, "[B, *out, G, D]", rows)
+    if where.weights is not None:
+        raise ValueError("correlate was given weights; expected none")
+    return Description((*rows[:-1], where.points.shape[-2]), query.dtype, query.device)
 
 
 def projections(value: Described, where: Where[Described]) -> list[Description]:

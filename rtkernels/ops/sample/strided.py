@@ -88,10 +88,11 @@ def _merge_rows(rows: Shape, arrays: list[Array | None]) -> tuple[Shape, tuple[A
     )
 
 
-def make_strided(host: Host, value: Described, where: Where[Array]) -> StridedSamples:
+def make_strided(host: Host, value: Described, where: Where[Array], merge: bool = True) -> StridedSamples:
+    """With `merge`, groups that are read alike count as one."""
     images, *space, groups, channels = value.shape
     *rows, point_groups, points, axes = where.points.shape
-    if where.alike:
+    if merge and where.alike:
         groups, channels = 1, groups * channels
     weights = where.weights and where.weights.view((*where.weights.shape, 1), (*where.weights.strides, 0))
     given = where.points, weights, where.origin

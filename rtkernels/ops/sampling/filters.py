@@ -41,7 +41,7 @@ class Filter:
         if count != self.parameters:
             raise ValueError(
                 f"this call has {count} parameters; expected {self.parameters}, one for each further "
-                "argument of the Sampler's weight. Only Sampler.sample(..., parameters=[...]) takes them."
+                "argument of the Sampler's weight. Only Sampler.sample, .splat and .correlate take them."
             )
 
     def derivative(self, order: int) -> list[float]:

@@ -10,8 +10,9 @@ from oracle import assert_close, assert_identical
 from torch.nn.functional import grid_sample
 
 import rtkernels
-from rtkernels.ops.sample import cpu, record
-from rtkernels.ops.sample.record import Sample
+from rtkernels.ops.sample import cpu
+from rtkernels.ops.sample.record import sample as record
+from rtkernels.ops.sample.record.sample import Sample
 from rtkernels.runtime.cpu import threads as cpu_threads
 from rtkernels.torch import memory
 from rtkernels.verify.calls import Call

@@ -33,3 +33,9 @@ def test_compiles_to_registers(name, kernel):
     assert (report.spill_bytes, report.stack_bytes) == (0, 0)
     if name == "dcnv3":
         assert ".v4." in report.ptx, "no 16-byte loads or atomics"
+
+
+def test_correlates_form_of_the_projection_compiles_to_registers():
+    plan = cuda.plan("sample_project", form(64, NEAREST, "zeros zeros"), 16, BUILT_IN, correlates=True)
+    report = nvrtc.compile_for(plan.kernel, 90)
+    assert (report.spill_bytes, report.stack_bytes) == (0, 0)

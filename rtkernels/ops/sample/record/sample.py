@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from rtkernels.ops.sample import plain_form
-from rtkernels.ops.sample.rules import GatherArgs
+from rtkernels.ops.sample.rules import GatherArgs, Where
 from rtkernels.tune import rows
 from rtkernels.tune.timing import Contest
 from rtkernels.verify.calls import Call
@@ -119,20 +119,32 @@ def _cases() -> list[Case]:
     ]
 
 
-def _like(call: Call) -> list[Sample]:
-    value, points = call.args[:2]
+def few_cases(kind: type[Sample]) -> list[Case]:
+    """For `splat` and `correlate`. They run `sample`'s kernels, whose other branches its own cases reach."""
+    shared = kind(topic="other forms", rows=9, placement="borders", origin=False, shared_points=True)
+    return [
+        *_around(kind(quick=True)),
+        replace(shared, space=(3, 4, 5), channels=5, points=2, batch=True, weights="none"),
+    ]
+
+
+def like(kind: type[Sample], points_at: int, call: Call) -> list[Sample]:
+    first, points = call.args[0], call.args[points_at]
     settings = {name: call.kwargs[name] for name in ("method", "border") if name in call.kwargs}
-    space, channels = (4, 6, 9)[-points.shape[-1] :], value.shape[-1]
+    space, channels = (4, 6, 9)[-points.shape[-1] :], first.shape[-1]
     return _around(
-        Sample(dtype=value.dtype, space=space, channels=channels, points=points.shape[-2], **settings)
+        kind(dtype=first.dtype, space=space, channels=channels, points=points.shape[-2], **settings)
     )
 
 
-def _captured(args: GatherArgs[Tensor]) -> Call:
-    where = args.where
+def keywords(where: Where[Tensor]) -> dict[str, Any]:
+    """Of the public call."""
     border = where.borders_of(where.axes) if "," in where.border else where.border
-    keywords = {"origin": where.origin, "batch": where.batch, "method": where.method, "border": border}
-    return RECORD.call("sample", args.value, where.points, where.weights, **keywords)
+    return {"origin": where.origin, "batch": where.batch, "method": where.method, "border": border}
+
+
+def _captured(args: GatherArgs[Tensor]) -> Call:
+    return RECORD.call("sample", args.value, args.where.points, args.where.weights, **keywords(args.where))
 
 
 def pixel_grid(*space: int) -> Tensor:
@@ -219,7 +231,7 @@ RECORD: Record = Record(
     suite="sample",
     rows=partial(rows.each_pass, _WORKLOADS, _contest),
     any_order=True,
-    like=_like,
+    like=partial(like, Sample, 1),
     captured=_captured,
     kernels=Kernels(
         package="sample",

@@ -1,0 +1,1 @@
+"""One record for each public function. The cases of `splat` and `correlate` are made from `sample`'s."""
