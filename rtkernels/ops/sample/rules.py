@@ -98,7 +98,7 @@ def _sizes(name: str, given: Any) -> tuple[Any, ...]:
     return tuple([int(n) if type(n) is not int and isinstance(n, Integral) else n for n in sizes])
 
 
-def make_splat(values: T, size: Any, batch_size: Any, where: Where[T]) -> SplatArgs[T]:
+def make_splat(values: Any, size: Any, batch_size: Any, where: Where[Any]) -> SplatArgs[Any]:
     images = () if batch_size is None else _sizes("batch_size", [batch_size])
     return SplatArgs(values, _sizes("size", size), images, where)
 
