@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from rtkernels.lab._display import preformatted
+from rtkernels.runtime import nvrtc
 from rtkernels.runtime import source as files
 from rtkernels.runtime.errors import Unsupported
 from rtkernels.runtime.launch import CompileError
@@ -92,7 +93,8 @@ def explained(error: RuntimeError, edited: Mapping[str, str], opening: str = "")
     if isinstance(error, Unsupported):
         message += "".join(_quoted(*place, edited) for place in _places(message)[:1])
     elif isinstance(error, CompileError) and MISSING_CRT in message:
-        message = f"NVRTC lacks CUDA's crt headers; `pip install nvidia-cuda-crt` brings them\n{message}"
+        package = "nvidia-cuda-nvcc-cu12" if nvrtc.version() < (13, 0) else "nvidia-cuda-crt"
+        message = f"NVRTC lacks CUDA's crt headers; `pip install {package}` brings them\n{message}"
     elif isinstance(error, CompileError):
         message = _compile_message(message, edited)
     elif places := _places(message):

@@ -45,12 +45,13 @@ def library() -> ctypes.CDLL:
 
 @cache
 def cuda_headers() -> tuple[str, ...]:
-    """CUDA's own folders. Where the wheels of CUDA 12 and 13 are both installed, NVRTC's own come first."""
-    packages = Path(_library_path()).parents[2]
+    """CUDA's own folders. Where the wheels of CUDA 12 and 13 are both installed, only NVRTC's own will do."""
+    packages = (library_path := Path(_library_path())).parents[2]
     from cuda.pathfinder import find_nvidia_header_directory
 
     of_cuda_12 = [packages / name / "include" for name in ("cuda_runtime", "cuda_nvcc")]
-    found = [*of_cuda_12, find_nvidia_header_directory("cudart")]
+    is_cuda_12 = library_path.parents[1].name == "cuda_nvrtc" and of_cuda_12[0].is_dir()
+    found = of_cuda_12 if is_cuda_12 else [find_nvidia_header_directory("cudart")]
     return tuple(str(folder) for folder in found if folder and Path(folder).is_dir())
 
 
