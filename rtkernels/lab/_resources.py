@@ -90,7 +90,7 @@ class Resources(Tabular, dict[str, nvrtc.Report]):
 
 
 def compile_now(kernels: Iterable[CudaKernel], edited: Mapping[str, str]) -> None:
-    """With NVRTC if it is installed, else for the emulator. What the compiler lacks, the launch will say."""
+    """So that a mistake shows at once. If NVRTC or a header is missing, the launch will say so."""
     if has_nvrtc():
         try:
             Resources(kernels, None, edited)

@@ -14,8 +14,8 @@ from rtkernels.runtime.launch import CompileError
 
 MISSING_CRT = 'cannot open source file "crt/'  # <mma.h> needs them, and they are a package of their own
 _MOST_ERRORS = 3
-# NVRTC writes `file(line): error: ...`, and g++ `file:line:column: error: ...`.
-_ERROR = re.compile(r"^([^\s:(]+)[:(](\d+)(?:\)|:\d+): (?:\w+ )?error[^:]*: (.*)", re.MULTILINE)
+# NVRTC writes `file(line): error: ...`.
+_ERROR = re.compile(r"^([^\s:(]+)\((\d+)\): (?:\w+ )?error[^:]*: (.*)", re.MULTILINE)
 _PLACE = re.compile(r"(?P<file>[\w.]+\.cuh?)[:(](?P<line>\d+)|line (?P<at>\d+) of \"?(?P<of>[\w.]+\.cuh?)")
 
 

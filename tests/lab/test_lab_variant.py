@@ -10,7 +10,6 @@ from lab_helpers import ATTENTION, before_the_store, gradients, line_of
 
 import rtkernels
 from rtkernels import lab
-from rtkernels.lab import _resources
 from rtkernels.ops.boxes.record import Overlap
 from rtkernels.ops.roi_align.record import RoIAlign
 from rtkernels.runtime import emulator, route
@@ -77,9 +76,7 @@ def test_box_operators_have_variants_too():
     assert "nms_sweep" in [kernel.entry for kernel in lab.Variant(rtkernels.nms_rotated)._kernels()]
 
 
-@pytest.mark.parametrize("has_nvrtc", [True, False])
-def test_a_compile_error_quotes_the_users_line(has_nvrtc, monkeypatch):
-    monkeypatch.setattr(_resources, "has_nvrtc", lambda: has_nvrtc)
+def test_a_compile_error_quotes_the_users_line():
     source = before_the_store("undeclared += 1;")
     line = line_of("undeclared", source)
     with pytest.raises(
