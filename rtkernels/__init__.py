@@ -38,7 +38,7 @@ __all__ = [
 
 # Reached as the public functions are, so that their records can check them.
 _PRIVATE_OPERATORS = ("_convex_giou", "_convex_iou", "_min_area_polygons", "_points_in_polygons")
-_SUBPACKAGES = ("compat", "ext", "jax", "lab", "onnx")
+_SUBPACKAGES = ("compat", "cpp_extension", "ext", "jax", "lab", "onnx")
 
 
 def __getattr__(name: str) -> Any:
