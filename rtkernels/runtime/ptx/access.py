@@ -149,9 +149,11 @@ class Access:
         address, fits = self._fits(known, [0])
         return gathers.allowed(fits, address, resolve)
 
-    def _by_lanes(self, name: str, known: Value, tag: Value, values: Value) -> None:
-        addresses = self._spilled("addresses", self._every_lane())
-        status = self.code.call(name, [self.thread.worker, known, tag, self.thread.active, addresses, values])
+    def _by_lanes(
+        self, name: str, known: Value, tag: Value, values: Value, active: Value | None = None
+    ) -> None:
+        addresses, lanes = self._spilled("addresses", self._every_lane()), active or self.thread.active
+        status = self.code.call(name, [self.thread.worker, known, tag, lanes, addresses, values])
         if not self.thread.width:
             self.code.leave_if(status.differs(0), self.thread.faulted)
 
@@ -242,17 +244,22 @@ class Access:
 
     def update(self, update: gathers.Update, operands: Sequence[Value]) -> list[Value]:
         """An atomic, which gives the old elements."""
-        thread, mode = self.thread, self.thread.mode
+        thread, mode, active = self.thread, self.thread.mode, self.thread.active
+        by_warp = bool(thread.width)
+        if by_warp and self.scalar and update.is_a_sum and not update.gives_old:
+            # All lanes add to one place, as in a reduction, so one update with their total will do.
+            operands = [active.as_truths().choose(each, -0.0).total() for each in operands]
+            by_warp, active = False, self.code.constant(1, "i32")
         locked = not self.address.shared and not mode.checked
-        loop = f"{update.name}.{update.elements}.{update.gives_old}.{locked}.{thread.width}"
+        loop = f"{update.name}.{update.elements}.{update.gives_old}.{locked}.{by_warp}"
         if loop not in thread.context.listing.functions:
-            gathers.define_update(thread.context, loop, update, locked, by_warp=bool(thread.width))
+            gathers.define_update(thread.context, loop, update, locked, by_warp)
         tag, known = (self.code.constant(0, "i64"), thread.worker) if mode.trusted else self._register()
-        values = self._spilled("values", self._by_lane(operands) if thread.width else None)
-        for n, operand in enumerate(() if thread.width else operands):
+        values = self._spilled("values", self._by_lane(operands) if by_warp else None)
+        for n, operand in enumerate(() if by_warp else operands):
             values.at(n * self.item).store(operand)
-        self._by_lanes(loop, known, tag, values)
-        if thread.width:
+        self._by_lanes(loop, known, tag, values, active)
+        if by_warp:
             return self._by_element(values.load(self.kind, WARP * self.count))
         return [values.at(n * self.item).load(self.kind) for n in range(self.count)]
 

@@ -137,6 +137,11 @@ class Update(NamedTuple):
     change: Callable[..., Value]
     gives_old: bool
 
+    @property
+    def is_a_sum(self) -> bool:
+        """Of whole registers, and not of halves."""
+        return self.name.startswith("add") and "16" not in self.name
+
 
 def define_update(context: Context, name: str, update: Update, locked: bool, by_warp: bool) -> None:
     """`values` has each lane's operands, and gets the old elements.

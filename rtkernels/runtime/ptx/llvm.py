@@ -184,6 +184,14 @@ class Value:
         """The bits that are set in any lane."""
         return self.code.call(f"llvm.vector.reduce.or.v{self.width}{self.kind}", [self], self.kind)
 
+    def total(self) -> Value:
+        """Of a vector's lanes, summed in pairs."""
+        left = self
+        while left.width > 1:
+            half = left.width // 2
+            left = left.shuffle(range(half)) + left.shuffle(range(half, 2 * half))
+        return left.lane(0)
+
     def as_mask(self) -> Value:
         """From a truth for each lane to an i32 with a bit for each."""
         if not self.width:

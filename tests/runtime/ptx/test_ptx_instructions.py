@@ -424,3 +424,14 @@ def test_atomics_from_all_workers(name, mode):
     kernel(301, COUNT, np.array(values, dtype), out, mode=mode, threads=4)
     expected = [reduce(ATOMICS[name], values[n::64] * 301, 77) % 2 ** size(kind) for n in range(64)]
     assert [x % 2 ** size(kind) for x in out[::4099].tolist()] == expected
+
+
+def test_lanes_that_add_to_one_place(mode):
+    kernel = Kernel("""extern "C" __global__ void k(float* sum, int* count, int* tickets) {
+      if (threadIdx.x % 3) atomicAdd(sum, threadIdx.x), atomicAdd(count, 1);
+      tickets[atomicAdd(count + 1, 1)] = 1;
+    }""")
+    total, count, tickets = np.zeros(1, "f"), np.zeros(2, "i"), np.zeros(9 * 50, "i")
+    kernel(9, 50, total, count, tickets, mode=mode, threads=2)
+    assert total.item() == 9 * sum(i for i in range(50) if i % 3)
+    assert count.tolist() == [9 * 33, 9 * 50] and tickets.all()
