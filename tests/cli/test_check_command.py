@@ -100,11 +100,12 @@ def test_rocms_devices_are_not_taken_for_nvidias(monkeypatch, capsys, one_case, 
     assert "cupy" not in capsys.readouterr().out.lower()
 
 
-def test_cases_run_without_tf32_and_without_cublas_refusing_them(monkeypatch, recwarn):
+def test_cases_run_without_tf32_and_without_cublas_refusing_them(request, recwarn):
     """Up to 2.9, torch refuses a deterministic product unless CUBLAS_WORKSPACE_CONFIG is set, or warns."""
     matmul, seen = torch.backends.cuda.matmul, []
     name, tf32 = ("fp32_precision", "tf32") if hasattr(matmul, "fp32_precision") else ("allow_tf32", True)
-    monkeypatch.setattr(matmul, name, tf32)
+    request.addfinalizer(functools.partial(setattr, matmul, name, getattr(matmul, name)))
+    setattr(matmul, name, tf32)
 
     def attend(*arguments):
         refuses = not torch.is_deterministic_algorithms_warn_only_enabled()
