@@ -59,7 +59,10 @@ class Host:
         raise NotImplementedError
 
     def zeros(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
-        array = self.empty(shape, dtype, strides)
+        return self.clear(self.empty(shape, dtype, strides))
+
+    def clear(self, array: Array) -> Array:
+        """Fills a whole array that has no gaps with zeros, and returns it."""
         if self.device == CPU:
             ctypes.memset(array.address, 0, array.size * array.itemsize)
         else:
@@ -90,6 +93,10 @@ class Host:
         """Between arrays of one shape, with any strides and dtypes."""
         copying.copy(self, destination, source)
 
+    def multiplies_halves(self, dtype: str) -> bool:
+        """Whether `multiply` takes factors of this half type, and sums them into a float32 `out`."""
+        return False
+
     def multiply(self, out: Array, left: Array, right: Array, accumulate: bool = False) -> None:
         """out = left @ right, or +=, by the framework's routine. Stacks of matrices, float32 or float64."""
         if self.device != CPU:
@@ -97,6 +104,11 @@ class Host:
         target = out.numpy()
         with np.errstate(all="ignore"):
             target[...] = left.numpy() @ right.numpy() + (target if accumulate else 0)
+
+    def shorten(self, array: Array, lengths: Array) -> Array:
+        """A vector from `empty`, cut to the last of `lengths`. Waits for the kernels that write those."""
+        found = lengths.numpy() if self.device == CPU else cuda.download(lengths, self.stream)
+        return array.view((int(found[-1]),))
 
     def start_kernel(
         self, kernel: CudaKernel, grid: Shape, block: Shape, shared_bytes: int, elements: list[Any]

@@ -15,6 +15,7 @@ from rtkernels.runtime.host import Host
 from rtkernels.torch import memory, private
 
 _DTYPES = {name: getattr(torch, name) for name in ITEMSIZE}
+_FIRST_TENSOR_CORES = {"float16": (7, 0), "bfloat16": (8, 0)}  # compute capabilities
 
 
 @cache
@@ -64,7 +65,26 @@ def multiply(accumulate: bool, places: Sequence[tuple[Shape, Shape, int]], *owne
         x.as_strided(shape, strides, x.storage_offset() + skipped)
         for x, (shape, strides, skipped) in zip(owners, places, strict=True)
     ]
-    out.baddbmm_(left, right, beta=int(accumulate))  # in place, so autocast leaves it alone
+    # Both products write to `out`, so autocast leaves them alone.
+    if left.dtype != out.dtype:
+        # Torch has no mixed product on the CPU, nor once it is told to sum in float16.
+        if out.is_cuda and not torch.backends.cuda.matmul.allow_fp16_accumulation:
+            torch.baddbmm(out, left, right, out.dtype, beta=int(accumulate), out=out)
+            return
+        left, right = left.float(), right.float()
+    out.baddbmm_(left, right, beta=int(accumulate))
+
+
+@cache
+def _has_mixed_product(gpu: int | None, dtype: str) -> bool:
+    """Torch has it from 2.8 on."""
+    if dtype not in _FIRST_TENSOR_CORES or "dtype_out" not in torch.ops.aten.baddbmm.overloads():
+        return False
+    return gpu is None or torch.cuda.get_device_capability(gpu) >= _FIRST_TENSOR_CORES[dtype]
+
+
+def shorten(vector: Tensor, lengths: Tensor) -> None:
+    vector.resize_(int(lengths[-1]))
 
 
 class TorchHost(Host):
@@ -84,10 +104,17 @@ class TorchHost(Host):
         tensor = memory.allocate((count,), (1,), _DTYPES[dtype], gpu_of(self.device), True)
         return Array(tensor.data_ptr(), (count,), (1,), dtype, self.device, tensor)
 
-    def zeros(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
-        array = self.empty(shape, dtype, strides)
+    def clear(self, array: Array) -> Array:
         array.owner.zero_()
         return array
+
+    def shorten(self, array: Array, lengths: Array) -> Array:
+        shorten(array.owner, lengths.owner)
+        return array.view(tuple(array.owner.shape))
+
+    def multiplies_halves(self, dtype: str) -> bool:
+        """The emulator follows a GPU that does, so that it rounds alike."""
+        return _has_mixed_product(gpu_of(self.device), dtype)
 
     def multiply(self, out: Array, left: Array, right: Array, accumulate: bool = False) -> None:
         multiply(accumulate, [*map(place_in_owner, (out, left, right))], out.owner, left.owner, right.owner)

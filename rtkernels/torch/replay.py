@@ -17,7 +17,7 @@ from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import Operator, Settings
 from rtkernels.runtime.arrays import Array, Shape, Stream
 from rtkernels.torch import memory, private, shortcut
-from rtkernels.torch.bridge import TorchHost, gpu_of, multiply, place_in_owner, tensor_of, view
+from rtkernels.torch.bridge import TorchHost, gpu_of, multiply, place_in_owner, shorten, tensor_of, view
 
 Replay = Callable[[Sequence[Tensor], list[int]], list[Any]]
 
@@ -55,8 +55,9 @@ class _Recorder(TorchHost):
 
     def __init__(self, route: str, inputs: Sequence[Array]) -> None:
         super().__init__(inputs[0].device, route)
-        self.inputs, self.replayable = len(inputs), True
+        self.replayable = True
         self.tensors: list[Tensor] = [array.owner for array in inputs]  # then those allocated
+        self.allocations: list[tuple[Any, ...]] = []
         self.constants: list[Any] = []
         self.tables: list[Array] = []  # whose addresses are among the constants
         self.steps: list[tuple[Callable[..., Any], list[_Slot]]] = []
@@ -85,15 +86,19 @@ class _Recorder(TorchHost):
     def empty(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
         array = super().empty(shape, dtype, strides)
         self.tensors.append(array.owner)
+        self.allocations.append((shape, array.strides, array.owner.dtype, gpu_of(self.device)))
         return array
 
     def scratch(self, count: int, dtype: str) -> Array:
         return self.empty((count,), dtype)
 
-    def zeros(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
-        array = super().zeros(shape, dtype, strides)
+    def clear(self, array: Array) -> Array:
         self._record(Tensor.zero_, array.owner)
-        return array
+        return super().clear(array)
+
+    def shorten(self, array: Array, lengths: Array) -> Array:
+        self._record(shorten, array.owner, lengths.owner)
+        return super().shorten(array, lengths)
 
     def copy(self, destination: Array, source: Array) -> None:
         super().copy(destination, source)
@@ -115,7 +120,7 @@ class _Recorder(TorchHost):
         if not self.replayable or any(x.size and self._place(x.owner) not in used for x in results):
             return None
         gpu, count = gpu_of(self.device), len(self.tensors)
-        allocations = [(tuple(x.shape), x.stride(), x.dtype, gpu) for x in self.tensors[self.inputs :]]
+        allocations = self.allocations
         starts = {"stream": 0, "tensor": 1, "address": 1 + count, "constant": 1 + 2 * count}  # in `values`
 
         def picker(slots: list[_Slot]) -> Callable[[list[Any]], Any]:

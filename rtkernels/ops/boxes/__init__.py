@@ -60,4 +60,6 @@ IOU_BACKWARD = Operator[IouBackwardArgs[Any]](
     replays=in_cuda,
     batched=("grad_output", *SHAPES),
 )
-NMS = Operator[NmsArgs[Any]]("nms_rotated", NmsArgs, rules.check_nms, compute=suppress, gradients=constant)
+NMS = Operator[NmsArgs[Any]](
+    "nms_rotated", NmsArgs, rules.check_nms, compute=suppress, gradients=constant, replays=in_cuda
+)

@@ -9,8 +9,7 @@ from rtkernels.ops.boxes import rules
 from rtkernels.ops.boxes.rules import NmsArgs, Pairs
 from rtkernels.ops.sampling.cuda import kernel_for
 from rtkernels.ops.tuning import launch_table
-from rtkernels.runtime import cuda
-from rtkernels.runtime.arrays import CPU, Array, Shape
+from rtkernels.runtime.arrays import Array, Shape
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.route import Overrides
@@ -18,6 +17,9 @@ from rtkernels.runtime.route import Overrides
 # NMS settles a chunk of boxes at a time, with a mask of chunk² bits.
 LAUNCH = {"box_threads": 128, "nms_chunk": 4096}
 _WORD = 64  # boxes in a tile, and bits in a word of the mask
+_SWEEP_THREADS = 4 * _WORD
+# The sort: scores that one block orders, and runs that one pass merges. Both are powers of two.
+_RUN, _FAN = 2048, 8
 Constants = tuple[tuple[str, float], ...]
 
 
@@ -35,7 +37,7 @@ class Plan(NamedTuple):
 def plan(name: str, variant: Overrides, constants: Constants = (), **dtypes: str) -> Plan:
     """`constants` are further macros, and `dtypes` give the kernel's type macros."""
     table = launch_table(variant)
-    threads = _WORD if name == "nms_sweep" else table["box_threads"]
+    threads = _SWEEP_THREADS if name == "nms_sweep" else table["box_threads"]
     words = blocks_for(table["nms_chunk"], _WORD)
     macros = {
         **dtypes,
@@ -68,6 +70,23 @@ def iou_backward(host: Host, pairs: Pairs, *gradients: Array, polygon: Constants
     _compare(host, "backward", pairs, polygon, pairs.first.shape[:1], *gradients)
 
 
+def sorting() -> Constants:
+    return ("RUN", _RUN), ("FAN", _FAN)
+
+
+def _sort_runs(host: Host, scores: Array, keys: Array, indices: Array) -> tuple[Array, Array, int]:
+    """At most `_FAN` sorted runs, and their length. See nms_order.cuh."""
+    count = scores.shape[0]
+    run = min(_RUN, max(_WORD, 1 << (count - 1).bit_length()))
+    first = plan("nms_runs", host.variant, sorting(), SCORE_T=scores.dtype).kernel
+    first.launch(host, blocks_for(count, run), run // 2, host.dense(scores), count, keys, indices)
+    while run * _FAN < count:
+        merged = host.empty((count,), "int64"), host.empty((count,), "int64")
+        plan("nms_merge", host.variant, sorting()).launch(host, count, keys, indices, count, run, *merged)
+        (keys, indices), run = merged, run * _FAN
+    return keys, indices, run
+
+
 def nms(host: Host, args: NmsArgs[Array], constants: Constants = (), fields: int = 6) -> Array:
     """Sorts, then takes a chunk at a time, so that the mask of overlaps never outgrows one chunk's.
 
@@ -76,9 +95,7 @@ def nms(host: Host, args: NmsArgs[Array], constants: Constants = (), fields: int
     boxes, scores, labels = args.dets, args.scores, args.labels
     cut, clockwise = rules.cut_for(args.iou_threshold, boxes.dtype), args.clockwise
     count, label_dtype = boxes.shape[0], "int64" if labels is None else labels.dtype
-    sort = plan(
-        "nms_sort", host.variant, constants, BOX_T=boxes.dtype, SCORE_T=scores.dtype, LABEL_T=label_dtype
-    )
+    sort = plan("nms_sort", host.variant, constants + sorting(), BOX_T=boxes.dtype, LABEL_T=label_dtype)
     compare, suppress = (plan(name, host.variant, constants) for name in ("nms_mask", "nms_suppress"))
     sweep = plan("nms_sweep", host.variant)
     chunk = sweep.chunk_words * _WORD
@@ -89,20 +106,17 @@ def nms(host: Host, args: NmsArgs[Array], constants: Constants = (), fields: int
         host.empty((count,), "int64"),
     )
     order, winners, keep = (host.empty((count,), "int64") for _ in range(3))
-    suppressed, kept_before = host.zeros((count,), "bool"), host.zeros((chunks + 1,), "int64")
+    suppressed, kept_before = host.empty((count,), "bool"), host.zeros((chunks + 1,), "int64")
     mask = host.empty((min(count, chunk), sweep.chunk_words), "int64")
 
-    sort.launch(host, count, boxes, host.dense(scores), labels, count, clockwise, cut < 0, *ranked, order)
+    *runs, run = _sort_runs(host, scores, winners, keep)  # both are free until the sweep
+    sort.launch(host, count, boxes, labels, *runs, count, run, clockwise, cut < 0, *ranked, order, suppressed)
     for index in range(chunks):
         start, stop = index * chunk, min((index + 1) * chunk, count)
         grid = blocks_for(stop - start, compare.threads), blocks_for(stop - start, _WORD)
         compare.kernel.launch(host, grid, compare.threads, *ranked, cut, start, stop, suppressed, mask)
         sweep.launch(host, 1, mask, suppressed, order, start, stop, index, kept_before, winners, keep)
-        suppress.launch(
-            host, count - stop, *ranked, cut, stop, count, index, kept_before, winners, suppressed
-        )
-
-    totals = kept_before.numpy() if host.device == CPU else cuda.download(kept_before, host.stream)
-    result = host.empty((int(totals[-1]),), "int64")
-    host.copy(result, keep.view(result.shape))
-    return result
+        if stop < count:
+            later = stop, count, index, kept_before, winners, suppressed
+            suppress.launch(host, count - stop, *ranked, cut, *later)
+    return host.shorten(keep, kept_before)

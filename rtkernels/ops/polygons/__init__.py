@@ -45,6 +45,7 @@ NMS = Operator[QuadriNmsArgs[Any]](
     lambda args: boxes.rules.check_nms(NmsArgs(*args), QUADRILATERAL),
     compute=lambda host, args: boxes.suppress(host, NmsArgs(*args), __name__),
     gradients=constant,
+    replays=in_cuda,
 )
 
 

@@ -4,14 +4,14 @@ import re
 
 import pytest
 
-from rtkernels.ops.boxes.cuda import plan
+from rtkernels.ops.boxes.cuda import plan, sorting
 from rtkernels.runtime import nvrtc
 from rtkernels.runtime.route import BUILT_IN
 
 READ_BOXES = ("box_iou_pairwise", "box_iou_aligned", "box_iou_backward", "nms_sort")
 CASES = [
     (name, architecture, "float32")
-    for name in (*READ_BOXES, "nms_mask", "nms_sweep", "nms_suppress")
+    for name in (*READ_BOXES, "nms_runs", "nms_merge", "nms_mask", "nms_sweep", "nms_suppress")
     for architecture in nvrtc.ARCHITECTURES
 ]
 CASES += zip(READ_BOXES, nvrtc.ARCHITECTURES, ("float16", "float64", "bfloat16", "float16"), strict=True)
@@ -20,7 +20,9 @@ CASES += zip(READ_BOXES, nvrtc.ARCHITECTURES, ("float16", "float64", "bfloat16",
 @pytest.mark.parametrize(("name", "architecture", "dtype"), CASES)
 def test_compiles_without_spills(name, architecture, dtype):
     dtypes = dict.fromkeys(["FIRST_T", "SECOND_T", "BOX_T", "SCORE_T"], dtype)
-    report = nvrtc.compile_for(plan(name, BUILT_IN, LABEL_T="int64", **dtypes).kernel, architecture)
+    report = nvrtc.compile_for(
+        plan(name, BUILT_IN, sorting(), LABEL_T="int64", **dtypes).kernel, architecture
+    )
     assert report.spill_bytes == 0
     # CUDA's own sine has a 40-byte array, used only for angles past 2^31.
     assert report.stack_bytes <= (40 if name in READ_BOXES else 0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rtkernels.ops.boxes.cuda import plan
+from rtkernels.ops.boxes.cuda import plan, sorting
 from rtkernels.ops.polygons.cuda import constants
 from rtkernels.runtime import nvrtc
 from rtkernels.runtime.route import BUILT_IN
@@ -21,7 +21,7 @@ KERNELS = [
 @pytest.mark.parametrize(("architecture", "dtype"), [(75, "float16"), (90, "float32"), (120, "float64")])
 def test_compiles_without_spills(name, corners, architecture, dtype):
     dtypes = dict.fromkeys(["FIRST_T", "SECOND_T", "BOX_T", "SCORE_T"], dtype)
-    kernel = plan(name, BUILT_IN, constants(corners), LABEL_T="int64", **dtypes).kernel
+    kernel = plan(name, BUILT_IN, constants(corners) + sorting(), LABEL_T="int64", **dtypes).kernel
     report = nvrtc.compile_for(kernel, architecture)
     assert report.spill_bytes == 0
     if name.startswith("nms_"):  # fused products would round differently from the CPU's
