@@ -12,6 +12,7 @@ from rtkernels.arrays.recording import cannot_record, is_recording
 from rtkernels.arrays.recording import overwrite as overwrite
 from rtkernels.arrays.recording import recordable as recordable
 from rtkernels.arrays.untraced import untraced
+from rtkernels.ext._routing import unrouted
 
 _LOG = logging.getLogger("rtkernels.compat")
 
@@ -40,7 +41,7 @@ def _extension_function(name: str, function: Callable[..., Any]) -> Callable[...
     def refuse(*_args: Any, **_kwargs: Any) -> Any:
         raise cannot_record(name)
 
-    opaque = untraced(logged(name, function))
+    opaque = untraced(logged(name, unrouted(function)))
     recorded = logged(name, function if getattr(function, "recordable", False) else refuse)
 
     @functools.wraps(opaque)

@@ -12,6 +12,7 @@ from rtkernels import ext
 from rtkernels.compat._boundary import offer, recordable, replacing
 from rtkernels.compat._import_hooks import is_stand_in, loaded
 from rtkernels.compat._patching.sampling import attend
+from rtkernels.ext._routing import replayed_attention
 
 
 @recordable
@@ -24,9 +25,11 @@ def ms_deform_attn_backward(
     grad_output: Tensor,
     im2col_step: int,
 ) -> list[Tensor]:
+    inputs = value, shapes, starts, locations, weights
+    if grads := replayed_attention(*inputs, grad_output):
+        return grads
     grads = [tensor.new_empty(tensor.shape) for tensor in (value, locations, weights)]
-    arguments = value, shapes, starts, locations, weights, grad_output, grads[0], grads[1], grads[2]
-    ext.ms_deform_attn_backward(*arguments, im2col_step=im2col_step)
+    ext.ms_deform_attn_backward(*inputs, grad_output, grads[0], grads[1], grads[2], im2col_step)
     return grads
 
 

@@ -16,6 +16,7 @@ from rtkernels.runtime.host import CupyHost, Host, NumpyHost
 
 # Their arrays never change, but their DLPack export has no flag to say so.
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")
+GRADIENTS = "grad_value", "grad_sampling_loc", "grad_attn_weight"  # attention's destinations
 
 
 def is_tensor(array: Any) -> bool:
@@ -24,6 +25,19 @@ def is_tensor(array: Any) -> bool:
 
 def _package(array: Any) -> str:
     return type(array).__module__.partition(".")[0]
+
+
+def destination(name: str, array: Array, shape: Shape, device: str) -> Array:
+    """Refuses an array that a result of this shape cannot be written to."""
+    checks.expect_floats(name, array, device)
+    if len(shape) == 2 and array.shape == (shape[0] * shape[1],):
+        array = array.view(shape, (shape[1] * array.strides[0], array.strides[0]))
+    checks.expect_shape(name, array, "the result's", shape)
+    if array.size and any(
+        size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True)
+    ):
+        raise ValueError(f"{name} is a broadcast view; expected memory of its own for every element")
+    return array
 
 
 class Exchange:
@@ -95,19 +109,10 @@ class Exchange:
                 cuda.wait_for(self.host.device, self.host.stream)
 
     def _destination(self, name: str, shape: Shape) -> Array:
-        """The array `name`, once it is known to be one that a result of this shape can be written to."""
         array, given = self._views[name], self._given[name]
         if array.read_only or (_package(given) in _IMMUTABLE and not getattr(given, "writeable", False)):
             raise ValueError(f"{name} is read-only; expected an array that can be written in place")
-        checks.expect_floats(name, array, self.host.device)
-        if len(shape) == 2 and array.shape == (shape[0] * shape[1],):
-            array = array.view(shape, (shape[1] * array.strides[0], array.strides[0]))
-        checks.expect_shape(name, array, "the result's", shape)
-        if array.size and any(
-            size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True)
-        ):
-            raise ValueError(f"{name} is a broadcast view; expected memory of its own for every element")
-        return array
+        return destination(name, array, shape, self.host.device)
 
     def _give(self, result: Array) -> Any:
         """`result` as an array of the first input's framework; NumPy or CuPy if that can't take one."""

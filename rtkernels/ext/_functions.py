@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rtkernels.ext._routing import exchange, routed
+from rtkernels.ext._exchange import GRADIENTS
+from rtkernels.ext._routing import exchange, replayed_attention, routed
 from rtkernels.ops import attention, boxes, checks, roi_align
 from rtkernels.ops.boxes import rules as box_rules
 from rtkernels.ops.roi_align import rules as roi_rules
 
 _LEVELS = "value_spatial_shapes", "value_level_start_index"
 _SAMPLES = "sampling_locations", "attention_weights"
-_GRADIENTS = "grad_value", "grad_sampling_loc", "grad_attn_weight"
 
 
 def _attention(*inputs: Any, **others: Any) -> tuple[Any, attention.PlainArgs[Any], dict[str, Any]]:
@@ -35,8 +35,10 @@ def ms_deform_attn_forward(
     The levels must follow one another: any other `value_level_start_index` is refused, by `ValueError`
     on the CPU and by NaN results on a GPU. `im2col_step` has no effect.
     """
-    levels = value_spatial_shapes, value_level_start_index
-    arrays, inputs, options = _attention(value, *levels, sampling_locations, attention_weights)
+    given = value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
+    if results := replayed_attention(*given):
+        return results[0]
+    arrays, inputs, options = _attention(*given)
     return arrays.compute(attention.PLAIN, inputs, **options)
 
 
@@ -55,11 +57,14 @@ def ms_deform_attn_backward(
 ) -> None:
     """Overwrites the last three arrays with the gradients of `ms_deform_attn_forward`."""
     given = value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
-    gradients = dict(zip(_GRADIENTS, (grad_value, grad_sampling_loc, grad_attn_weight), strict=True))
+    destinations = grad_value, grad_sampling_loc, grad_attn_weight
+    if replayed_attention(*given, grad_output, *destinations) is not None:
+        return
+    gradients = dict(zip(GRADIENTS, destinations, strict=True))
     arrays, inputs, options = _attention(*given, grad_output=grad_output, **gradients)
     backward = attention.PlainBackwardArgs(arrays["grad_output"], (True,) * 3, inputs)
     forward = attention.PLAIN, inputs
-    arrays.write_gradients(_GRADIENTS, attention.PLAIN_BACKWARD, backward, of=forward, **options)
+    arrays.write_gradients(GRADIENTS, attention.PLAIN_BACKWARD, backward, of=forward, **options)
 
 
 def _taking_sample_num(function: Callable[..., None]) -> Callable[..., None]:

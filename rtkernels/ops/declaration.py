@@ -52,6 +52,8 @@ class Operator(Schema[Args]):
         infer: checks arguments whose arrays are `Description`s, and describes the result or results.
         fill: `fill(host, arguments, out)` writes the one result. An empty result is not filled.
         compute: or `compute(host, arguments)` allocates the results too, and returns them.
+        takes_destinations: with `out`, `compute` also gets `destinations`: for each result an aligned array
+            that it may write and return, or None.
         gradients: `gradients(backward, grad_output, arguments)` gives them by name, from other operators.
             Without it (or, in torch, a function in derivatives.py), differentiating is an error.
             If those operators have gradients too, this one has forward mode as well.
@@ -73,6 +75,7 @@ class Operator(Schema[Args]):
     returns: str = "Tensor"
     fill: Callable[[Host, Args, Array], None] | None = None
     compute: Callable[[Host, Args], Any] | None = None
+    takes_destinations: bool = False
     gradients: Callable[[Backward, Any, Args], Mapping[str, Any]] | None = None
     differentiable: tuple[str, ...] = ()
     gradient_if: Mapping[str, str] = field(default_factory=dict)
@@ -155,6 +158,11 @@ class Operator(Schema[Args]):
             host.variant = self._variant(host, arguments)
         try:
             if self.compute:
+                if out and self.takes_destinations:
+                    options["destinations"] = [
+                        x if x.address % 16 == 0 and _can_fill(x, wanted, arrays) else None
+                        for x, wanted in zip(out, expected, strict=True)
+                    ]
                 results = self.compute(host, arguments, **options)
                 results = [results] if self.single else results
             else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -76,11 +76,16 @@ def _attend(host: Host, args: _Args, out: Array, starts: Array | None = None) ->
         kernel_pass(host, __name__, "forward")(host, call, out)
 
 
-def _compute_gradients(host: Host, args: _BackwardArgs, starts: Array | None = None) -> list[Array]:
+def _compute_gradients(
+    host: Host, args: _BackwardArgs, starts: Array | None = None, destinations: Sequence[Array | None] = ()
+) -> list[Array]:
     call, needs = _dense_inputs(host, args.forward, starts), [*args.needs, False][:4]
     if _reads_nothing(call):
         arrays: Any = call.value, call.locations, call.weights, call.reference
         return [host.zeros(array.shape, array.dtype) for array in compress(arrays, needs)]
+    if destinations:
+        remaining = iter(destinations)
+        call = call._replace(destinations=[next(remaining) if need else None for need in needs[:3]])
     grad_output = host.dense(args.grad_output, call.value.dtype)
     return [*compress(kernel_pass(host, __name__, "backward")(host, call, grad_output, needs), needs)]
 
@@ -121,6 +126,7 @@ def _declare(
         infer_gradients,
         returns="Tensor[]",
         compute=_compute_gradients,
+        takes_destinations=True,
         differentiable=("grad_output", *inputs),  # by derivatives.py
         batched=("grad_output", *inputs),
         tuned_by=lambda args: _kind(args.forward),

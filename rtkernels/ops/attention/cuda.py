@@ -114,10 +114,10 @@ def forward(host: Host, call: DenseInputs, out: Array) -> None:
 def backward(host: Host, call: DenseInputs, grad_output: Array, needs: Sequence[bool]) -> list[Array | None]:
     form = call.form
     locations = weights = per_head = value = reference = None
+    into_value, into_locations, into_weights = call.destinations
     if any(needs[1:]):
-        locations, weights = (
-            host.empty(array.shape, array.dtype) for array in (call.locations, call.weights)
-        )
+        locations = into_locations or host.empty(call.locations.shape, call.locations.dtype)
+        weights = into_weights or host.empty(call.weights.shape, call.weights.dtype)
     if needs[3]:
         per_head = host.empty((*call.locations.shape[:4], form.reference_size), form.real)
 
@@ -135,10 +135,11 @@ def backward(host: Host, call: DenseInputs, grad_output: Array, needs: Sequence[
     sorts = launch_table(host.variant)["attention_scatter"] and form.filter.taps <= 2
     if needs[0]:
         most_terms = call.locations.shape[1] * sum(form.points) * form.filter.taps**2
+        zeros = [host.clear(into_value)] if into_value and into_value.dtype == form.real else []
         (sums,) = sampling.accumulate(
-            host, [call.value.shape], form.real, most_terms, scatter if sorts else launch
+            host, [call.value.shape], form.real, most_terms, scatter if sorts else launch, zeros
         )
-        value = host.dense(sums, form.value_dtype)
+        value = sums if into_value else host.dense(sums, form.value_dtype)  # `run` converts into the former
     if not needs[0] or (sorts and locations):
         launch(sampling.ATOMIC, [None], [None], [None], 0)
     if per_head and call.reference:

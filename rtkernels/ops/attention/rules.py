@@ -94,6 +94,8 @@ class DenseInputs(NamedTuple):
     locations: Array
     weights: Array
     reference: Array | None
+    # Where a backward pass may put the first three gradients. The caller's, and not yet cleared.
+    destinations: Sequence[Array | None] = (None, None, None)
 
 
 def make_points(points_per_level: Any) -> tuple[int, ...]:

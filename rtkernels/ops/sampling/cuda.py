@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -95,12 +95,13 @@ def accumulate(
     real: str,
     most_terms: int,
     launch: Callable[[str, Any, Any, Any, int], None],
+    zeros: Sequence[Array] = (),
 ) -> list[Array]:
     """Gradients, with channels last, that `launch(sink, sums, scales, fixed, headroom)` scatters.
 
-    `most_terms` bounds how many terms one element receives.
+    `most_terms` bounds how many terms one element receives. The sums go into `zeros`, if those are given.
     """
-    sums = [host.zeros(shape, real) for shape in shapes]
+    sums = [*zeros] or [host.zeros(shape, real) for shape in shapes]
     nothing = [None] * len(shapes)
     if not host.deterministic:
         launch(ATOMIC, sums, nothing, nothing, 0)
