@@ -85,4 +85,4 @@ def operator_gradients(
 
     if takes_reference(grad_output):
         return gradients(lambda *leaves: binding.call(operator, prepare(*leaves)), grad_output, *tensors)
-    return gradients(unevaluated, None, *tensors)
+    return gradients(unevaluated, grad_output.new_empty(()), *tensors)  # unread; None would launch a fill

@@ -7,6 +7,7 @@ from types import ModuleType
 import oracle
 import pytest
 import torch
+from launches import launches
 from torch.nn.functional import grid_sample
 from torchvision.ops import deform_conv2d
 
@@ -148,6 +149,24 @@ def test_dcnv3_places_half_precision_offsets_exactly():
     found = internimage.dcnv3_forward(input, offset.flatten(3), mask.flatten(3), *settings_of(window), 256)
     assert found.dtype == torch.bfloat16
     oracle.assert_close([found], [plain_v3(input.double(), offset.double(), mask.double(), *window)])
+
+
+@pytest.mark.parametrize(("scale", "softmax", "count"), [(1, False, 1), (2, False, 2), (2, True, 4)])
+def test_dcnv3_and_dcnv4_do_not_rebuild_their_grid(scale, softmax, count):
+    settings = settings_of(((3, 3), (1, 1), (1, 1), (1, 1), scale, 0))
+    input, offset, mask, fields = (torch.zeros(2, 5, 7, n).bfloat16() for n in (8, 36, 18, 56))
+    v3 = launches(lambda: internimage.dcnv3_forward(input, offset, mask, *settings, 256))
+    v4 = launches(lambda: internimage.dcnv4_forward(input, fields, *settings, 256, 0, 8, 64, softmax))
+    assert v3 == ["sample_gather", "mul"][:scale] and len(v4) == count
+
+
+def test_a_grid_from_inference_mode_serves_a_backward_pass():
+    settings = settings_of(((3, 3), (1, 1), (1, 1), (1, 1), 3.0, 0))
+    tensors = normal("cpu", (1, 2, 3, 8), (1, 2, 3, 36), (1, 2, 3, 18))
+    with torch.inference_mode():
+        output = internimage.dcnv3_forward(*tensors, *settings, 256)
+    by_input, *_ = internimage.dcnv3_backward(*tensors, *settings, torch.ones(output.shape).double(), 256)
+    torch.testing.assert_close((by_input * tensors[0]).sum(), output.sum())  # it is linear in the input
 
 
 def read_level(value, start, sides, locations):

@@ -6,7 +6,7 @@ The arguments that tune the original's launches have no effect.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from rtkernels.compat._composing import operator_gradients, widened
 from rtkernels.ext._tensors import packed_levels
 from rtkernels.ops import attention, sample
 from rtkernels.ops.deform_conv.rules import output_sides
-from rtkernels.torch import binding
+from rtkernels.torch import binding, private
 
 
 def _split(tensor: Tensor, *sizes: int) -> Tensor:
@@ -45,10 +45,14 @@ class _Window(NamedTuple):
     def taps(self) -> int:
         return self.kernel_h * self.kernel_w - bool(self.remove_center)
 
-    def _origins(self, offset: Tensor) -> Tensor:
-        """[Ho, Wo, 1, taps, 2]: where the taps lie before their offsets. They run down the columns."""
-        real = torch.promote_types(offset.dtype, torch.float32)
-        count = partial(torch.arange, device=offset.device)
+    def constants(
+        self, sides: Sequence[int], real: torch.dtype, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        """Where the taps lie before their offsets, [Ho, Wo, 1, taps, 2], and the offsets' scale, [1].
+
+        The taps run down the columns.
+        """
+        count = partial(torch.arange, device=device)
         taps = count(self.taps)
         if self.remove_center:
             taps = taps + (taps >= self.kernel_w // 2 * self.kernel_h + self.kernel_h // 2).long()
@@ -59,10 +63,11 @@ class _Window(NamedTuple):
             within = (steps * dilation - centre).to(real) * self.offset_scale
             # Tensors, since `recordable` allows no `* 1` or `+ 0`.
             strides, starts = torch.full_like(steps, stride), torch.full_like(steps, centre - pad)
-            places.append(count(offset.shape[1 + axis])[:, None] * strides + starts + within)
+            places.append(count(sides[axis])[:, None] * strides + starts + within)
         y, x = places
         rows, columns = torch.stack([torch.zeros_like(y), y], -1), torch.stack([x, torch.zeros_like(x)], -1)
-        return rows[:, None, None] + columns[:, None]
+        scale = torch.full((1,), self.offset_scale, dtype=real, device=device)
+        return rows[:, None, None] + columns[:, None], scale
 
     def _expect(self, name: str, tensor: Tensor, input: Tensor, channels: int, padded: bool = False) -> None:
         if is_recording():
@@ -79,9 +84,10 @@ class _Window(NamedTuple):
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {[*sides, channels]}")
 
     def _sampling(self, input: Tensor, offset: Tensor, weights: Tensor) -> sample.GatherArgs[Tensor]:
-        points = offset if self.offset_scale == 1 else widened(offset) * self.offset_scale
+        origins, scale = _constants(self, offset)
+        points = offset if self.offset_scale == 1 else offset * scale  # which widens halves in the same step
         value = _split(input, self.group, self.group_channels)
-        return sample.GatherArgs(value, sample.Where(points, weights, self._origins(offset)))
+        return sample.GatherArgs(value, sample.Where(points, weights, origins))
 
     def v3(self, input: Tensor, offset: Tensor, mask: Tensor) -> sample.GatherArgs[Tensor]:
         self._expect("offset", offset, input, self.group * self.taps * 2)
@@ -101,6 +107,24 @@ class _Window(NamedTuple):
 
     def by_group(self, grad_output: Tensor) -> Tensor:
         return _split(grad_output, self.group, self.group_channels)
+
+
+@lru_cache(maxsize=8)  # a model has four stages
+def _kept_constants(window: _Window, stream: int, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """Each stream has its own, so that none reads them before they are written or after they are freed."""
+    with torch.inference_mode(False):
+        return window.constants(*arguments)
+
+
+def _constants(window: _Window, offset: Tensor) -> tuple[Tensor, Tensor]:
+    """Building them takes two dozen launches. A trace, a transform or a CUDA graph must hold its own."""
+    arguments = offset.shape[1:3], torch.promote_types(offset.dtype, torch.float32), offset.device
+    if is_recording() or type(offset) is not Tensor or private.in_func_transform():
+        return window.constants(*arguments)
+    if offset.is_cuda and torch.cuda.is_current_stream_capturing():
+        return window.constants(*arguments)
+    stream = private.current_stream(offset.device.index) if offset.is_cuda else 0
+    return _kept_constants(window, stream, *arguments)
 
 
 _SETTINGS = len(_Window._fields) - 1  # every function starts with these
