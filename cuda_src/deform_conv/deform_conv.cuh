@@ -1,6 +1,7 @@
 // What deformable convolution's two kernels share. A launch covers a tile of output pixels, whose columns are
 // [pixels, GROUPS, taps, GROUP_CHANNELS]. LANES neighbouring threads take one sample: a pixel, offset group and
 // tap, taps fastest, so that a block's reads overlap. CHANNELS are those that share the offsets.
+// Columns are COLUMN_T, which is a half type where tensor cores multiply them. Their gradient is always `real`.
 #include "filter.cuh"
 #include "strip.cuh"
 
@@ -65,14 +66,14 @@ struct Sample {
     }
   }
 
-  DEVICE void store_masked(const Strip& values, real* columns, int span) const {
+  DEVICE void store_masked(const Strip& values, COLUMN_T* columns, int span) const {
 #pragma unroll
     for (int held = 0; held < HELD; held += PACK_WIDTH) {
       const int channel = Strip::channel(span, held);
-      Pack<real, PACK_WIDTH> pack;
+      Pack<COLUMN_T, PACK_WIDTH> pack;
 #pragma unroll
-      for (int i = 0; i < PACK_WIDTH; ++i) pack.at[i] = values.at[held + i] * mask;
-      if (active && in_row(channel)) *reinterpret_cast<Pack<real, PACK_WIDTH>*>(columns + column_of(channel)) = pack;
+      for (int i = 0; i < PACK_WIDTH; ++i) pack.at[i] = convert<COLUMN_T>(values.at[held + i] * mask);
+      if (active && in_row(channel)) *reinterpret_cast<decltype(pack)*>(columns + column_of(channel)) = pack;
     }
   }
 };

@@ -55,6 +55,10 @@ class Case:
         """The coordinates' dtype."""
         return torch.promote_types(self.dtype, torch.float32)
 
+    def tolerance_on(self, backend: str) -> float | None:
+        """None for the verifier's usual one."""
+        return self.tolerance
+
     def smaller(self) -> Iterator[Case]:
         """Simpler cases to try when this one fails. They run the same compiled kernels."""
         if self.order or self.placement != "inside":

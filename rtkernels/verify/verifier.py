@@ -217,7 +217,9 @@ class Verifier:
         for index, (name, ours, theirs) in enumerate(zip(names, found, expected, strict=True)):
             if ours.shape != theirs.shape:
                 return "wrong value", f"{name} has shape {list(ours.shape)}; expected {list(theirs.shape)}"
-            slack = (self.tolerance or case.tolerance or usual) * max(_largest(theirs), _largest(expected[0]))
+            slack = (self.tolerance or case.tolerance_on(self.backend) or usual) * max(
+                _largest(theirs), _largest(expected[0])
+            )
             wrong = _wrong(ours, theirs, slack)
             if index > 1 and kinked and not precise and wrong.any():  # either side's slope will do
                 moved = [

@@ -28,12 +28,12 @@ _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)  # where the channels go
 
 @lru_cache(maxsize=1024)
 def plan(form: Form, dtypes: tuple[str, ...], alignment: int, variant: Overrides, sink: str = "") -> Plan:
-    """The forward kernel, or with a `sink` the backward one. `dtypes` are of input, offset and mask."""
+    """The forward kernel, or with a `sink` the backward one. `dtypes`: input, offset, mask, columns."""
     name, table = "deform_conv_backward" if sink else "deform_conv_forward", launch_table(variant)
     widest = min(16 // ITEMSIZE[form.real], form.group_channels & -form.group_channels)
     strip = sampling.strip_for(form.offset_channels, dtypes[0], alignment, table["deform_conv_lanes"], widest)
     macros = {
-        **dict(zip(("INPUT_T", "OFFSET_T", "MASK_T"), dtypes, strict=True)),
+        **dict(zip(("INPUT_T", "OFFSET_T", "MASK_T", "COLUMN_T"), dtypes, strict=True)),
         "REAL_T": form.real,
         "CHANNELS": form.offset_channels,
         "OFFSET_GROUPS": form.offset_groups,
@@ -51,17 +51,24 @@ def _strided(array: Array | None) -> tuple[Array | None, Shape]:
 class _Tiles:
     """Runs of the output's pixels, over all images, which take turns with one buffer of columns.
 
-    Matrices have a first axis for the groups.
+    Matrices have a first axis for the groups. Their `dtype` is a half type where the input, the weights and
+    any `incoming` gradient all have it, and the host can sum such products in float32.
     """
 
-    def __init__(self, host: Host, call: ConvolveArgs[Array]) -> None:
+    def __init__(self, host: Host, call: ConvolveArgs[Array], incoming: Array | None = None) -> None:
         self.host, self.call, self.form = host, call, call.form
+        real, own = self.form.real, call.input.dtype
+        alike = own == call.weight.dtype == (incoming or call.input).dtype
+        self.dtype = own if alike and real == "float32" and host.multiplies_halves(own) else real
         self.input = host.dense(call.input.permute(*_TO_LAST))
-        self.weights = self.as_weights(host.dense(call.weight.permute(*_TO_LAST), self.form.real))
+        self.weights = self.as_weights(host.dense(call.weight.permute(*_TO_LAST), self.dtype))
         self.pixels, row = call.input.shape[0] * call.positions, call.taps * self.form.channels
-        most = (launch_table(host.variant)["deform_conv_tile_kib"] << 10) // (row * ITEMSIZE[self.form.real])
+        apart = incoming is not None and self.dtype != real  # or the columns take their gradient's place
+        row_bytes = row * (ITEMSIZE[self.dtype] + apart * ITEMSIZE[real])
+        most = (launch_table(host.variant)["deform_conv_tile_kib"] << 10) // row_bytes
         self.size = blocks_for(self.pixels, blocks_for(self.pixels, most or 1))
-        self.buffer = host.empty((self.size, row), self.form.real)
+        self.buffer = host.empty((self.size, row), self.dtype)
+        self.gradient_buffer = host.empty((self.size, row), real) if apart else self.buffer
 
     def __iter__(self) -> Iterator[range]:
         return (range(at, min(at + self.size, self.pixels)) for at in range(0, self.pixels, self.size))
@@ -79,14 +86,15 @@ class _Tiles:
     def columns(self, tile: range) -> Array:
         return self.rows(self.buffer, range(len(tile)))
 
-    def launch(self, tile: range, sink: str = "", *outputs: Any) -> None:
+    def launch(self, tile: range, sink: str, *outputs: Any) -> None:
+        """`outputs` are the kernel's arguments from the columns on."""
         call = self.call
-        dtypes = call.input.dtype, call.offset.dtype, (call.mask or call.offset).dtype
+        dtypes = call.input.dtype, call.offset.dtype, (call.mask or call.offset).dtype, self.dtype
         chosen = plan(self.form, dtypes, sampling.alignment(self.input), self.host.variant, sink)
         sides = *call.input.shape[2:], *call.offset.shape[2:], *call.weight.shape[2:]
         samples = len(tile) * self.form.offset_groups * call.taps
         where = (*sides, *call.stride, *call.padding, *call.dilation), tile.start, samples
-        arrays = *_strided(call.offset), *_strided(call.mask), self.buffer, *outputs
+        arrays = *_strided(call.offset), *_strided(call.mask), *outputs
         blocks = blocks_for(samples, chosen.rows_per_block)
         chosen.kernel.launch(self.host, blocks, chosen.threads, self.input, *where, *arrays)
 
@@ -98,7 +106,7 @@ def forward(host: Host, call: ConvolveArgs[Array], out: Array) -> None:
     if call.bias:
         host.copy(sums, call.bias.view(sums.shape, (0, 0, 0, *call.bias.strides)))
     for tile in tiles:
-        tiles.launch(tile)
+        tiles.launch(tile, "", tiles.buffer)
         weights = tiles.weights.permute(0, 2, 1)
         host.multiply(tiles.rows(sums, tile), tiles.columns(tile), weights, accumulate=bool(call.bias))
     if not direct:
@@ -115,19 +123,20 @@ def _sum_pixels(host: Host, incoming: Array, out: Array) -> None:
 
 
 def backward(host: Host, call: ConvolveArgs[Array], grad_output: Array, out: Gradients) -> None:
-    tiles, form = _Tiles(host, call), call.form
-    incoming = host.dense(grad_output.permute(*_TO_LAST), form.real)
+    tiles, form = _Tiles(host, call, grad_output), call.form
+    incoming = host.dense(grad_output.permute(*_TO_LAST), tiles.dtype)
     weights = host.empty(out.weight.permute(*_TO_LAST).shape, form.real) if out.weight else None
     coordinates = *_strided(out.offset), *_strided(out.mask)
+    buffers = tiles.buffer if weights else None, tiles.gradient_buffer
 
     def sweep(sink: str, sums: Any, scales: Any, fixed: Any, headroom: int) -> None:
         for tile in tiles:
             gradient, columns = tiles.rows(incoming, tile), tiles.columns(tile)
             if out.input or out.offset or out.mask:
-                host.multiply(columns, gradient, tiles.weights)
-                tiles.launch(tile, sink, bool(weights), *coordinates, sums[0], scales[0], fixed[0], headroom)
+                host.multiply(tiles.rows(tiles.gradient_buffer, range(len(tile))), gradient, tiles.weights)
+                tiles.launch(tile, sink, *buffers, *coordinates, sums[0], scales[0], fixed[0], headroom)
             elif weights:
-                tiles.launch(tile)
+                tiles.launch(tile, "", tiles.buffer)
             if weights and sink != sampling.MEASURE:
                 host.multiply(tiles.as_weights(weights), gradient.permute(0, 2, 1), columns, tile.start > 0)
 
@@ -140,4 +149,4 @@ def backward(host: Host, call: ConvolveArgs[Array], grad_output: Array, out: Gra
     if out.weight and weights:
         host.copy(out.weight, weights.permute(*_TO_FIRST))
     if out.bias:
-        _sum_pixels(host, incoming, out.bias)
+        _sum_pixels(host, host.dense(incoming, form.real), out.bias)

@@ -38,6 +38,11 @@ class DeformConv(Case):
     modulated: bool = True  # with a mask and a bias
     channels_last: bool = False
 
+    def tolerance_on(self, backend: str) -> float | None:
+        """The CUDA kernels round half-precision samples for the tensor cores, each by up to half of `eps`."""
+        rounds = backend != "cpu" and self.dtype.itemsize == 2
+        return self.tolerance or (torch.finfo(self.dtype).eps / 2 if rounds else None)
+
     def _offsets(self, shape: tuple[int, ...], random: torch.Generator) -> Tensor:
         """Multiples of a power of two, so that no rounding moves a sample across a pixel centre."""
         noise = torch.randn(shape, generator=random)

@@ -12,6 +12,7 @@ from rtkernels.ops.deform_conv import cuda
 from rtkernels.ops.deform_conv.record import RECORD, DeformConv
 from rtkernels.runtime import emulator, nvrtc, route
 from rtkernels.runtime.cpu import threads as cpu_threads
+from rtkernels.torch import bridge
 from rtkernels.verify import verifier
 
 FINITE = [x for x in RECORD.cases if x.placement in ("inside", "borders") and x.images and x.height]
@@ -44,6 +45,36 @@ def test_columns_go_in_tiles_that_cross_images(deterministic):
         with rtkernels.backend("emulator"), emulator.dry_run() as launches:
             case.call().run()
     assert len(launches) == 5
+
+
+@pytest.mark.parametrize("where", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_halves_are_multiplied_as_halves_and_summed_in_float32(monkeypatch, where, dtype):
+    """Here no sample needs rounding, so all five gradients must be as close as with float32 columns."""
+    factors, multiply = set(), bridge.TorchHost.multiply
+
+    def noting(host, out, left, right, accumulate=False):
+        factors.add((out.dtype, left.dtype, right.dtype))
+        multiply(host, out, left, right, accumulate)
+
+    monkeypatch.setattr(bridge.TorchHost, "multiply", noting)
+    case = DeformConv(dtype=dtype, placement="borders", groups=2, images=3, adapt=in_eighths, tolerance=1e-5)
+    with route.choose(variant=route.register(route.Overrides(tuning={"deform_conv_tile_kib": 7}))):
+        assert verifier.Verifier(where, repeats=True).run(case) is None
+    name = str(dtype).removeprefix("torch.")
+    factor = (
+        name
+        if bridge.TorchHost("cuda:0" if where == "cuda" else "cpu", "auto").multiplies_halves(name)
+        else "float32"
+    )
+    assert factors == {("float32", factor, factor)} and (
+        where == "cuda" or torch.__version__ < "2.8" or factor == name
+    )
+
+
+def in_eighths(call):
+    """With offsets in halves, every sample is then a small multiple of 1/8."""
+    return call.map(lambda x: x.round(), (0,)).map(lambda x: (2 * x).round() / 2, (7,))
 
 
 def test_any_thread_count_gives_the_same_bits(monkeypatch, threads):
@@ -131,9 +162,12 @@ def test_wrong_arguments_are_named(position, given, error, words):
 
 
 FORMS = {
-    "usual": (cuda.Form(256, 256, 1, 1, "float32"), ("float32",) * 3),
-    "halves in groups": (cuda.Form(256, 256, 32, 2, "float32"), ("bfloat16", "float16", "float32")),
-    "odd doubles": (cuda.Form(15, 9, 3, 5, "float64"), ("float64",) * 3),
+    "usual": (cuda.Form(256, 256, 1, 1, "float32"), ("float32",) * 4),
+    "halves in groups": (
+        cuda.Form(256, 256, 32, 2, "float32"),
+        ("bfloat16", "float16", "float32", "bfloat16"),
+    ),
+    "odd doubles": (cuda.Form(15, 9, 3, 5, "float64"), ("float64",) * 4),
 }
 KERNELS = [("usual", sink, x) for sink in ("", "SINK_ATOMIC") for x in nvrtc.ARCHITECTURES]
 KERNELS += [(name, sink, 90) for name in [*FORMS][1:] for sink in ("", "SINK_ATOMIC")]
