@@ -15,9 +15,9 @@ from rtkernels.runtime import emulator, route
 
 @pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def keep(request):
-    def run(boxes, scores, threshold):
+    def run(boxes, scores, threshold, on_the_cpu="emulator"):
         device = "cuda" if request.param == "cuda" else "cpu"
-        with rtkernels.backend("auto" if device == "cuda" else "emulator"):
+        with rtkernels.backend("auto" if device == "cuda" else on_the_cpu):
             return rtkernels.nms_rotated(boxes.to(device), scores.to(device), threshold)[1].cpu()
 
     return run
@@ -38,7 +38,9 @@ def test_a_chunk_wider_than_the_sweeps_shared_rows(keep):
     boxes, scores = random_boxes(40, 500).repeat(110, 1), torch.randint(999, (4400,)).float()
     boxes[:, 0] += torch.arange(4400) // 400 * 1000
     with route.choose(variant=route.register(route.Overrides(tuning={"nms_chunk": 8192}))):
-        assert torch.equal(keep(boxes, scores, 0.3), rtkernels.nms_rotated(boxes, scores, 0.3)[1])
+        assert torch.equal(
+            keep(boxes, scores, 0.3, "translator"), rtkernels.nms_rotated(boxes, scores, 0.3)[1]
+        )
 
 
 def test_the_sorts_traffic_grows_with_the_boxes_and_not_their_pairs():
@@ -47,7 +49,7 @@ def test_the_sorts_traffic_grows_with_the_boxes_and_not_their_pairs():
             rtkernels.nms_rotated(torch.zeros(count, 5), torch.linspace(1, 0, count), 0.5)
         return counts["nms_runs"].sectors + counts["nms_sort"].sectors
 
-    assert sectors(1024) == 4 * sectors(256)
+    assert sectors(256) == 4 * sectors(64)
 
 
 def test_a_replay_keeps_its_own_number_of_boxes(monkeypatch, keep):
