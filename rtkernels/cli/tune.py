@@ -44,16 +44,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reset", action="store_true", help="remove the saved tuning, of every card")
 
 
+def _choose(device: str) -> None:
+    """Before all else: CuPy returns to the thread's current GPU after each step, and so opens it."""
+    known = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if device not in known:
+        raise CommandError(f"--device is {device!r}; expected {' or '.join(known)}")
+    try:
+        torch.cuda.set_device(device)
+    except RuntimeError as error:
+        raise CommandError(f"{device} cannot be used: {str(error).partition(chr(10))[0]}") from None
+
+
 def _target(name: str) -> tuple[str, str, str]:
     """The backend, the device and its card."""
-    known = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     device = "cuda:0" if name == "cuda" else name
-    if has_gpu() and device not in known:
-        raise CommandError(f"--device is {name!r}; expected {' or '.join(known)}")
-    works, remark = status("cuda", device)
+    if has_gpu():
+        _choose(device)
+    works, remark = status("cuda")
     if not works:
         raise CommandError(f"tuning times kernels on a GPU, and {remark} The CPU kernels need no tuning.")
-    torch.cuda.set_device(device)  # where the small cases run
     return "cuda", device, cuda.card(device)
 
 

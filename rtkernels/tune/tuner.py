@@ -205,6 +205,7 @@ class Tuner:
         def load(kernel: CudaKernel) -> None:
             if time.monotonic() <= self.deadline:
                 with suppress(RuntimeError):
+                    torch.cuda.set_device(self.device)  # a new thread would otherwise open GPU 0
                     cuda.load(kernel, self.device)
 
         if self.backend == "cuda":

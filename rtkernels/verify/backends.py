@@ -39,7 +39,7 @@ def has_gpu() -> bool:
     return torch.cuda.is_available() and not torch.version.hip
 
 
-def _cuda(device: str | None) -> Status:
+def _cuda() -> Status:
     if not has_gpu():
         if torch.version.cuda is None:
             return Status(
@@ -52,13 +52,12 @@ def _cuda(device: str | None) -> Status:
         return Status(False, f"{' and '.join(builds)} overwrite each other. Uninstall all, then install one.")
     try:
         version = cuda.load_cupy().__version__
-        device = device or f"cuda:{torch.cuda.current_device()}"
-        cuda.load(copy_kernel("float32", "float16", 1), device)
+        cuda.load(copy_kernel("float32", "float16", 1), f"cuda:{torch.cuda.current_device()}")
     except RuntimeError as error:
         return Status(False, str(error))
-    return Status(True, f"{torch.cuda.get_device_name(device)}, CuPy {version}")
+    return Status(True, f"{torch.cuda.get_device_name()}, CuPy {version}")
 
 
-def status(backend: str, device: str | None = None) -> Status:
-    """For "cuda", it tries `device` or else torch's current one, and opens no other GPU."""
-    return _cuda(device) if backend == "cuda" else {"cpu": _cpu, "emulator": _emulator}[backend]()
+def status(backend: str) -> Status:
+    """For "cuda", it tries torch's current GPU, and opens no other."""
+    return {"cpu": _cpu, "emulator": _emulator, "cuda": _cuda}[backend]()

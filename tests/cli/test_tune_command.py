@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import threading
 from functools import partial
 from unittest import mock
 
@@ -19,7 +21,6 @@ from rtkernels.ops.tuning import defaults
 from rtkernels.runtime import emulator
 from rtkernels.tune import tuner
 from rtkernels.tune.sites import sites_of
-from rtkernels.verify import backends
 from rtkernels.verify.records import records
 
 pytestmark = pytest.mark.usefixtures("tuning_path")
@@ -219,13 +220,16 @@ def test_on_a_gpu(tuning_path, capsys):
 
 
 def test_only_the_named_gpu_is_opened(monkeypatch):
-    gpus = mock.Mock(**{"device_count.return_value": 2, "current_device.return_value": 0})
+    """Loading a kernel opens its GPU, and then the one that is current in the thread."""
+    thread, opened = threading.local(), []
     driver = mock.Mock(**{"load_cupy.return_value.__version__": "14"})
-    for module in (backends, command):
-        monkeypatch.setattr(module, "cuda", driver)
-        monkeypatch.setattr(module, "has_gpu", lambda: True)
+    driver.load.side_effect = lambda _, device: opened.extend([device, f"cuda:{gpus.current_device()}"])
+    gpus = mock.Mock(device_count=lambda: 2, current_device=lambda: getattr(thread, "gpu", 0))
+    gpus.set_device = lambda device: setattr(thread, "gpu", torch.device(device).index)
+    for module in ("verify.backends", "cli.tune", "tune.tuner"):
+        monkeypatch.setattr(f"rtkernels.{module}.cuda", driver)
     monkeypatch.setattr(torch, "cuda", gpus)
     monkeypatch.setattr("importlib.metadata.packages_distributions", dict)
-    command._target("cuda:1")
-    used = driver.load, driver.card, gpus.set_device, gpus.get_device_name
-    assert [call.args[-1] for function in used for call in function.call_args_list] == ["cuda:1"] * 4
+    backend, device, _ = command._target("cuda:1")
+    command.Tuner(backend, device, math.inf, print).compile([mock.Mock()])
+    assert opened == ["cuda:1"] * 4
