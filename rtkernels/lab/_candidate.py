@@ -13,7 +13,7 @@ from rtkernels.lab._function import Function
 from rtkernels.lab._inputs import UsersCase, built_in_name
 from rtkernels.lab._kernel import Kernel
 from rtkernels.lab._scope import Scope
-from rtkernels.verify.calls import Call
+from rtkernels.verify.calls import Call, is_inexact
 from rtkernels.verify.cases import Case
 from rtkernels.verify.records import record_of
 
@@ -97,5 +97,5 @@ class Candidate:
             kept = {name: x for name, x in call.kwargs.items() if name not in dropped}
             call = record_of(call.function).call(call.function, *call.args, **kept)
         wanted = self.given._gradient_positions if isinstance(self.given, Function) else call.differentiable
-        wanted = tuple(key for key in wanted if all(x.is_floating_point() for x in call.tensors([key])))
+        wanted = tuple(key for key in wanted if all(map(is_inexact, call.tensors([key]))))
         return replace(call, differentiable=wanted if gradients else ())

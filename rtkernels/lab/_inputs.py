@@ -16,7 +16,7 @@ import rtkernels
 from rtkernels.ops.declaration import operator_named
 from rtkernels.runtime import emulator, route
 from rtkernels.runtime.launch import CudaKernel
-from rtkernels.verify.calls import Call, listed
+from rtkernels.verify.calls import Call, is_inexact, listed
 from rtkernels.verify.cases import Case
 from rtkernels.verify.record import Record
 from rtkernels.verify.records import functions, record_of, workload
@@ -39,12 +39,11 @@ def as_tensor(argument: Any) -> Any:
 
 
 def make_call(function: str, args: Sequence[Any]) -> Call:
-    """`function` is empty for a user's own, all of whose floating-point arrays may have gradients."""
+    """`function` is empty for a user's own, any of whose arrays but those of integers may have gradients."""
     args = tuple(map(as_tensor, args))
     if function:
         return record_of(function).call(function, *args)
-    floats = tuple(i for i, x in enumerate(args) if isinstance(x, Tensor) and x.is_floating_point())
-    return Call("", args, {}, floats)
+    return Call("", args, {}, tuple(i for i, x in enumerate(args) if is_inexact(x)))
 
 
 class UsersCase(Case):

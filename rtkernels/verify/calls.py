@@ -19,6 +19,11 @@ def listed(x: Any) -> list[Any]:
     return list(x) if isinstance(x, (list, tuple)) else [x]
 
 
+def is_inexact(x: Any) -> bool:
+    """A tensor that can have a gradient."""
+    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+
+
 def _shown(x: Any) -> str:
     if isinstance(x, Tensor):
         layout = "" if x.is_contiguous() else f" strides {list(x.stride())}"
@@ -28,6 +33,9 @@ def _shown(x: Any) -> str:
 
 def incoming_gradient(output: Tensor, seed: int = 1) -> Tensor:
     """Laid out as the output is. Odd sixteenths: never zero, and the same number in every dtype."""
+    if output.is_complex():  # both of its parts must be weighed
+        pairs = incoming_gradient(output.real.new_empty((*output.shape, 2)), seed)
+        return torch.empty_like(output).copy_(torch.view_as_complex(pairs))
     whole = torch.randint(-15, 17, output.shape, generator=torch.Generator().manual_seed(seed))
     return torch.empty_like(output).copy_((whole - 0.5) / 8)
 
@@ -74,7 +82,7 @@ class Call:
 
     def tracked(self) -> Call:
         """With new leaves that require gradients in place of the differentiable arguments."""
-        return self.map(lambda x: x.detach().requires_grad_(), self.differentiable)
+        return self.map(lambda x: x.detach().requires_grad_(is_inexact(x)), self.differentiable, ints=True)
 
     def run(self, function: Callable[..., Any] | None = None) -> Any:
         return (function or getattr(rtkernels, self.function))(*self.args, **self.kwargs)

@@ -18,7 +18,7 @@ import rtkernels
 from rtkernels.runtime import emulator
 from rtkernels.runtime.errors import Unsupported
 from rtkernels.torch import memory, replay
-from rtkernels.verify.calls import Call, Key, incoming_gradient, listed
+from rtkernels.verify.calls import Call, Key, incoming_gradient, is_inexact, listed
 from rtkernels.verify.cases import Case
 from rtkernels.verify.differences import Differences
 from rtkernels.verify.records import record_of
@@ -102,9 +102,13 @@ def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def _widest(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64)) if is_inexact(tensor) else tensor
+
+
 def oracle(call: Call, reference: Callable[..., Any] | None = None) -> list[Tensor]:
     with rtkernels.backend("reference"):
-        return results(call.on("cpu").map(Tensor.double), reference)
+        return results(call.on("cpu").map(_widest, ints=True), reference)
 
 
 def _argument_names(call: Call, function: Any) -> dict[Key, str]:
@@ -285,10 +289,13 @@ class SelfVerifier(Verifier):
             return torch.cat([_real(x.detach().cpu()).flatten().double() for x in tensors])
 
         def outputs(moved: Tensor) -> Tensor:
-            given = listed(call.map(lambda x: moved if x is leaf else x).on(device).run(self.function))
+            moved = torch.view_as_complex(moved) if leaf.is_complex() else moved
+            changed = call.map(lambda x: moved if x is leaf else x, ints=True)
+            given = listed(changed.on(device).run(self.function))
             return flat(given[at] for at in ends)
 
         weights = flat(incoming_gradient(x, seed) for seed, x in enumerate(ends.values(), 1))
         # A kernel on doubles may well compute in floats.
         dtypes = torch.float32, leaf.dtype, *(x.dtype for x in ends.values())
-        return Differences(outputs, leaf.cpu(), weights, max(torch.finfo(dtype).eps for dtype in dtypes))
+        epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
+        return Differences(outputs, _real(leaf.cpu()), weights, epsilon)

@@ -95,3 +95,49 @@ AWKWARD = {
 def test_right_gradients_of_awkward_functions_pass(name):
     report = lab.check(AWKWARD[name], inputs=lambda n: torch.randn(max(n, 1)))
     assert report, report
+
+
+def complex_square(slope):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, z):
+            ctx.save_for_backward(z)
+            return z * z
+
+        @staticmethod
+        def backward(ctx, incoming):
+            return slope(*ctx.saved_tensors, incoming)
+
+    return Square.apply
+
+
+@pytest.mark.parametrize("reference", [None, torch.square])
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_gradients_of_complex_inputs(reference, dtype):
+    def check(slope):
+        return lab.check(complex_square(slope), reference, lambda n: (torch.randn(n, 2, dtype=dtype).T,))
+
+    assert check(lambda z, incoming: 2 * z.conj() * incoming)
+    assert check(lambda z, incoming: 2 * z * incoming).failure.kind == "wrong gradient"
+    assert check(lambda z, incoming: 2 * z.conj() * incoming.real).failure.kind == "wrong gradient"
+
+
+@pytest.mark.parametrize("reference", [None, torch.square])
+@pytest.mark.parametrize(("slope", "is_right"), [("conj(z[i])", True), ("z[i]", False)])
+def test_gradients_of_a_complex_kernel(reference, slope, is_right):
+    source = f"""
+    #include <cuda/std/complex>
+    using C = cuda::std::complex<float>;
+    __global__ void square(const C* z, C* y, int n) {{
+        int i = blockIdx.x * blockDim.x + threadIdx.x;
+        if (i < n) y[i] = z[i] * z[i];
+    }}
+    __global__ void back(const C* z, const C* grad_y, C* grad_z, int n) {{
+        int i = blockIdx.x * blockDim.x + threadIdx.x;
+        if (i < n) grad_z[i] = 2.0f * {slope} * grad_y[i];
+    }}"""
+    rules = {"y": lambda z: z.shape, "n": lambda z: z.size}
+    square = lab.Kernel(source, "square").function(**rules, backward=lab.Kernel(source, "back"))
+    z = torch.tensor([1 + 2j, -0.5j, 3 - 1j])
+    report = lab.check(square, reference, (z,))
+    assert report if is_right else report.failure.kind == "wrong gradient"
