@@ -22,6 +22,7 @@ _USAGE_ERROR = 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="stand in for real compiled extensions too")
+    parser.add_argument("--cpu", action="store_true", help="run code written for CUDA on the CPU")
     parser.add_argument("-m", dest="module", action="store_true", help="TARGET is a module, as in python -m")
     parser.add_argument(
         "words",
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _environment(force: bool) -> dict[str, str]:
+def _environment(force: bool, cpu: bool) -> dict[str, str]:
     """Ours as if activated, so that `python` and `torchrun` are the ones that have rtkernels."""
     programs = [sysconfig.get_path("scripts")]
     if shutil.which(os.path.basename(sys.executable)) != sys.executable:
@@ -41,6 +42,7 @@ def _environment(force: bool) -> dict[str, str]:
         "PATH": os.pathsep.join(dict.fromkeys([*programs, *os.get_exec_path()])),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")])),
         **({"RTKERNELS_RUN_FORCE": "1"} if force else {}),
+        **({"RTKERNELS_RUN_CPU": "1"} if cpu else {}),
     }
 
 
@@ -62,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         print("rtkernels run: name what to run, as in: rtkernels run train.py ARGS", file=sys.stderr)
         return _USAGE_ERROR
     target, *arguments = words
-    environment = _environment(args.force)
+    environment = _environment(args.force, args.cpu)
     launcher = [sys.executable, "-m", target] if args.module else _launcher(target, environment["PATH"])
     if launcher is None:
         print(f"rtkernels run: no such script or command: {target}", file=sys.stderr)

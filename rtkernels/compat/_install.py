@@ -64,11 +64,13 @@ class _Finder:
     def __init__(self) -> None:
         self.force = False
         self.transformers = False
+        self.torchvision = False
+        self.cpu = False
         # Another hook may answer by asking every finder again, this one included.
         self._asking = threading.local()
 
-    def __reduce__(self) -> tuple[Callable[[bool, bool], _Finder], tuple[bool, bool]]:
-        return _install_in_worker, (self.force, self.transformers)
+    def __reduce__(self) -> tuple[Callable[..., _Finder], tuple[bool, ...]]:
+        return _install_in_worker, (self.force, self.transformers, self.torchvision, self.cpu)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -107,7 +109,11 @@ class _Finder:
     def step_after(self, name: str) -> Step | None:
         """What to do to this module once it has loaded. Every step can be repeated."""
         if name == "torch":
-            return self._register_detectron2
+            return self._adjust_torch
+        if self.torchvision and name == "torchvision.ops.deform_conv":
+            return lazy("_torchvision", "serve_deform_conv")
+        if self.cpu and name == "rtkernels.cpp_extension.guises":
+            return lambda module: setattr(module, "KERNELS_FIRST", True)
         if name.endswith(f"{_GROUNDINGDINO}.bertwarper"):
             return lazy("_research", "mend_text_encoder")
         if name.endswith(f"{_GROUNDINGDINO}.ms_deform_attn"):
@@ -118,8 +124,9 @@ class _Finder:
             return _adjust_mmcv
         return _MENDED.get(name)
 
-    def _register_detectron2(self, torch: ModuleType) -> None:
+    def _adjust_torch(self, torch: ModuleType) -> None:
         importlib.import_module("rtkernels.compat._detectron2").register(force=self.force)
+        (lazy("_cpu_mode", "enable") if self.cpu else lazy("_no_gpu", "advise"))(torch)
 
     def _find_real(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         self._asking.name = name
@@ -138,8 +145,8 @@ class _Finder:
 _FINDER = _Finder()
 
 
-def _install_in_worker(force: bool, transformers: bool) -> _Finder:
-    install(force=force, transformers=transformers)
+def _install_in_worker(force: bool, transformers: bool, torchvision: bool, cpu: bool) -> _Finder:
+    install(force=force, transformers=transformers, torchvision=torchvision, cpu=cpu)
     return _FINDER
 
 
@@ -156,7 +163,9 @@ def _displace(name: str) -> None:
             members.update({key: ours for key, member in list(members.items()) if member is real})
 
 
-def install(*, force: bool = False, transformers: bool = False) -> None:
+def install(
+    *, force: bool = False, transformers: bool = False, torchvision: bool = False, cpu: bool = False
+) -> None:
     """Supply the compiled extensions that detection code expects, in this process and its workers.
 
     These are `mmcv._ext`, `MultiScaleDeformableAttention`, `groundingdino._C`, detectron2's rotated and
@@ -166,9 +175,13 @@ def install(*, force: bool = False, transformers: bool = False) -> None:
     Args:
         force: Stand in for a real extension too. By default one that exists is left alone.
         transformers: Also move every model of transformers, ultralytics and rfdetr, as `patch` does one.
+        torchvision: Also serve torchvision's `deform_conv2d`, for eager calls on CPU tensors.
+        cpu: Answer with the CPU whatever the program asks of CUDA, as `rtkernels run --cpu` does.
     """
     _FINDER.force |= force
     _FINDER.transformers |= transformers
+    _FINDER.torchvision |= torchvision
+    _FINDER.cpu |= cpu
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
     # multiprocessing pickles this table into every worker that it spawns. mmrotate's evaluation spawns some,

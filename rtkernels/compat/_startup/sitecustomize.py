@@ -12,7 +12,8 @@ def _install() -> None:
     except ImportError as error:
         print(f"rtkernels run: {sys.executable} goes on without rtkernels ({error})", file=sys.stderr)
     else:
-        install(force=os.environ.get("RTKERNELS_RUN_FORCE") == "1", transformers=True)
+        force, cpu = (os.environ.get(f"RTKERNELS_RUN_{option}") == "1" for option in ("FORCE", "CPU"))
+        install(force=force, transformers=True, torchvision=True, cpu=cpu)
 
 
 def _run_hidden_sitecustomize() -> None:
