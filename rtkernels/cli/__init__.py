@@ -16,6 +16,7 @@ _COMMANDS = {
     "bench": "time the standard workloads beside every installed peer",
     "tune": "find the fastest kernels for this GPU, and save them for later processes",
     "convert": "turn mmcv's and mmdeploy's custom nodes in an ONNX file into standard ONNX",
+    "install": "pip install a project, with its torch extensions loaded from their source",
     "run": "run a script with rtkernels in place of its compiled extensions",
 }
 

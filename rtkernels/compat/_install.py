@@ -114,6 +114,9 @@ class _Finder:
             return lazy("_torchvision", "serve_deform_conv")
         if self.cpu and name == "rtkernels.cpp_extension.guises":
             return lambda module: setattr(module, "KERNELS_FIRST", True)
+            return self._register_detectron2
+        if name == "torch.utils.cpp_extension":
+            return self._redirect_builds
         if name.endswith(f"{_GROUNDINGDINO}.bertwarper"):
             return lazy("_research", "mend_text_encoder")
         if name.endswith(f"{_GROUNDINGDINO}.ms_deform_attn"):
@@ -127,6 +130,9 @@ class _Finder:
     def _adjust_torch(self, torch: ModuleType) -> None:
         importlib.import_module("rtkernels.compat._detectron2").register(force=self.force)
         (lazy("_cpu_mode", "enable") if self.cpu else lazy("_no_gpu", "advise"))(torch)
+
+    def _redirect_builds(self, module: ModuleType) -> None:
+        importlib.import_module("rtkernels.compat._runtime_builds").redirect(module, self.force)
 
     def _find_real(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         self._asking.name = name

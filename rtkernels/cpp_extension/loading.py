@@ -39,6 +39,11 @@ def _expect_definitions(extension: Extension) -> None:
         )
 
 
+def check_recipe(recipe: Recipe, report: Callable[[str], None] | None = None) -> None:
+    """Compiles and links, and runs nothing."""
+    _expect_definitions(Extension(recipe.name, compile_recipe(recipe, report)))
+
+
 def _started(recipe: Recipe, texts: Sequence[str]) -> Extension:
     extension = Extension(recipe.name, texts)
     if not recipe.partial:

@@ -53,6 +53,17 @@ def _split(given: Sequence[str]) -> list[str]:
     return shlex.split(" ".join(given).replace("\\", "\\\\") if os.name == "nt" else " ".join(given))
 
 
+def without_paths(given: Sequence[str]) -> list[str]:
+    """The words of these flags, less those that name a folder or a file to include."""
+    kept, words = [], iter(_split(given))
+    for word in words:
+        if not (found := _MACRO_OR_PATH.fullmatch(word)) or found[1] in ("D", "U"):
+            kept.append(word)
+        elif not found[3].removeprefix("="):
+            next(words, "")
+    return kept
+
+
 def flags_of(recipe: Recipe, is_cuda: bool) -> Flags:
     macros = {"TORCH_EXTENSION_NAME": recipe.name.rpartition(".")[2], "TORCH_API_INCLUDE_EXTENSION_H": "1"}
     flags = Flags(is_cuda, macros | dict.fromkeys(_TORCH_MACROS * is_cuda, "1"), [*recipe.include_paths])

@@ -1,4 +1,4 @@
-"""`rtkernels run` puts this folder first on PYTHONPATH, so every Python process under it starts here."""
+"""`rtkernels run` and `install` put this folder first on PYTHONPATH, so their Pythons start here."""
 
 import importlib.machinery
 import importlib.util
@@ -16,6 +16,17 @@ def _install() -> None:
         install(force=force, transformers=True, torchvision=True, cpu=cpu)
 
 
+def _prepare_build(text: str) -> None:
+    import json
+
+    settings = json.loads(text)
+    # Few projects declare that their setup.py needs torch. An isolated build's own packages still come first.
+    sys.path += [folder for folder in settings["path"] if folder not in sys.path]
+    sys.path.insert(0, os.path.normpath(os.path.join(__file__, *[os.pardir] * 4)))  # this very rtkernels
+    importlib.import_module("rtkernels.compat._building").prepare(settings)
+    del sys.path[0]
+
+
 def _run_hidden_sitecustomize() -> None:
     """Python runs only the first `sitecustomize` on the path, and the user or the system may have one."""
     here = os.path.dirname(os.path.realpath(__file__))
@@ -31,4 +42,7 @@ try:
     # First, because it may be what puts rtkernels on the path.
     _run_hidden_sitecustomize()
 finally:
-    _install()
+    if "RTKERNELS_INSTALLING" in os.environ:
+        _prepare_build(os.environ["RTKERNELS_INSTALLING"])
+    else:
+        _install()
