@@ -20,7 +20,7 @@ nav:
   - Existing models:
       - docs/moving-from-transformers.md
       - docs/ultralytics-and-rfdetr.md
-      - docs/moving-from-mmcv.md
+      - docs/mmcv.md
       - docs/moving-from-detectron2.md
       - docs/moving-from-groundingdino.md
       - docs/moving-from-research-code.md

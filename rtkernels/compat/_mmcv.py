@@ -1,4 +1,7 @@
-"""`mmcv._ext` for mmcv-lite. It has the functions of `rtkernels.ext`, and those of `_mmcv_ops` over them."""
+"""`mmcv._ext` for mmcv-lite.
+
+It has the functions of `_mmcv_ops`, then those of `rtkernels.ext`, and the rest from mmcv's own sources.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from torch import Tensor
 from rtkernels import ext
 from rtkernels.compat import _mmcv_ops
 from rtkernels.compat._boundary import offer, replacing
-from rtkernels.compat._mmcv_missing import missing_function, warn_when_built
+from rtkernels.compat._mmcv_sources import from_source
 from rtkernels.compat._patching.sampling import attend
 
 _BUILD_INFO = "get_compiler_version", "get_compiling_cuda_version"
@@ -25,7 +28,7 @@ def fill_extension(module: ModuleType) -> None:
     def look_up(name: str) -> Callable[..., Any]:
         if name.startswith("__"):
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-        offer(module, **{name: ours.get(name) or missing_function(name, ours)})
+        offer(module, **{name: ours.get(name) or from_source(name)})
         return getattr(module, name)
 
     vars(module)["__getattr__"] = look_up
@@ -57,4 +60,3 @@ def adjust(module: ModuleType) -> None:
     _drop_symbolics(module)
     for step in _mmcv_ops.adjustments(module.__name__):
         step(module)
-    warn_when_built(module)

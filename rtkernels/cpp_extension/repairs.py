@@ -77,8 +77,8 @@ def _made_at_start(text: str, code: str) -> str | None:
         )
     kind = kind.rstrip("& ")
     return (
-        f"{before}static rtkernels::Unmade<{kind}> {room}; static {kind}& {name} = {room}.value; "
-        f"RTKERNELS_AT_START({name}) {{ new (&{room}.value) {kind}{initialiser}; }}"
+        f"{before}static rtkernels::Unmade<{kind}> {room}; static {kind}& {name} = {room}.made_at_start; "
+        f"RTKERNELS_AT_START({name}) {{ new (&{room}.made_at_start) {kind}{initialiser}; }}"
     )
 
 

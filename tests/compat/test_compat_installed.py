@@ -21,7 +21,7 @@ def check(*names, path=()):
 
 def test_openmmlab_research_code_and_transformers():
     check("mmcv_compositions", "mmcv_nms", "memory", "checkpoints", "deform_conv")
-    check("mmcv_ops", "mmdet", "mmrotate", "polygons", "research", "transformers")
+    check("mmcv_ops", "mmcv_sources", "mmdet", "mmrotate", "polygons", "research", "transformers")
 
 
 def test_the_newest_mmdet():

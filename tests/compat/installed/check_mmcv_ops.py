@@ -13,29 +13,9 @@ from polygons import mmcvs_own_iou, polygon_ious, random_boxes
 import rtkernels.compat
 
 
-def test_a_missing_operator_warns_when_built_and_fails_when_called(caplog):
+def test_mmcv_counts_as_compiled():
     assert mmcv_full_available()
     assert "rtkernels" in mmcv.ops.get_compiler_version()
-    with pytest.warns(UserWarning, match="PSAMask needs an operator that rtkernels lacks.*compiled mmcv"):
-        layer = mmcv.ops.PSAMask("collect", 3)
-    with pytest.raises(
-        NotImplementedError, match=r"psamask_forward.*compiled mmcv.* nms,.* roi_align,.* sigmoid_focal_loss,"
-    ):
-        layer(torch.zeros(1, 9, 2, 2))
-    assert "mmcv._ext.psamask_forward failed" in caplog.text
-
-
-def test_layers_warn_once_however_often_install_runs_and_only_if_they_lack_something(recwarn):
-    rtkernels.compat.install()
-    (
-        mmcv.ops.RoIPool(2),
-        mmcv.ops.CARAFEPack(4, 2),
-        mmcv.ops.MaskedConv2d(1, 1, 1),
-        mmcv.ops.SubMConv3d(1, 1, 1),
-    )
-    assert [str(each.message).split()[1] for each in recwarn if "lacks" in str(each.message)] == [
-        "SparseConvolution"
-    ]
 
 
 def test_rotated_nms_as_mmcv_called_it_up_to_1_7_1():

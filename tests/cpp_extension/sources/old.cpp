@@ -44,13 +44,14 @@ struct Registry {
     return only;
   }
 };
-#define REGISTER(name, number)                                        \
+#define REGISTER(name, value)                                         \
   struct name##_adder {                                               \
-    name##_adder() { Registry::instance().numbers.push_back(number); } \
+    name##_adder() { Registry::instance().numbers.push_back(value); } \
   };                                                                  \
   static name##_adder name##_at_start;
 REGISTER(first, 1);
 REGISTER(second, 2);
+void emplaces_from_two(std::vector<std::pair<int, int>>& pairs) { pairs.emplace_back(1, 2); }
 static const std::vector<int> later = {
     3, 4};
 at::Tensor remembered;

@@ -40,7 +40,7 @@ template <class Make> auto& once(Make make) {
 // Room for a variable at file scope, which a function that runs at the start then constructs.
 template <class T> union Unmade {
   char none;
-  std::remove_const_t<T> value;
+  std::remove_const_t<T> made_at_start;  // named within users' macros, where `value` may be a parameter
   constexpr Unmade() : none() {}
   ~Unmade() {}
 };
