@@ -65,18 +65,23 @@ def _recipe(described: dict[str, Any], checkout: Path) -> Recipe:
     return installed.anchored(Recipe(described["name"], described["sources"], cflags, cuda_cflags), checkout)
 
 
+def _refuse_old_binary(module: Path) -> None:
+    for binary in filter(Path.exists, map(module.with_suffix, EXTENSION_SUFFIXES)):
+        raise CommandError(f"{binary} is left from an earlier build, and would be used. Delete it first.")
+
+
 def _complete(wheel: Path, checkout: Path, extensions: Sequence[dict[str, Any]], is_editable: bool) -> None:
     recipes = [_recipe(each, checkout) for each in extensions]
-    # Python would import a binary from an earlier build, and not our module.
-    binaries = {each.name.replace(".", "/") + suffix for each in recipes for suffix in EXTENSION_SUFFIXES}
-    if is_editable and (stale := [checkout / name for name in binaries if (checkout / name).exists()]):
-        raise CommandError(f"{stale[0]} is left from an earlier build, and would be used. Delete it first.")
+    for each in extensions if is_editable else ():
+        _refuse_old_binary(checkout / each["folder"] / each["name"].rpartition(".")[2])
     for recipe in recipes:
         _compile(recipe)
     if is_editable:
         files = installed.editable_files(wheel.name.partition("-")[0], recipes, checkout)
     else:
         files = {name: data for each in recipes for name, data in installed.copied_files(each).items()}
+    # Python would prefer a binary from an earlier build, which a project may pack as data.
+    binaries = {each.name.replace(".", "/") + suffix for each in recipes for suffix in EXTENSION_SUFFIXES}
     _wheels.amend(wheel, files, binaries)
 
 

@@ -54,8 +54,10 @@ def _described(command: Any, extension: Any) -> dict[str, Any]:
         shared.append(f"-D{name}" if value is None else f"-D{name}={value}")
     shared += [f"-U{name}" for name in extension.undef_macros]
     cxx, nvcc = (given.get(key, []) if isinstance(given, dict) else given for key in ("cxx", "nvcc"))
+    name = command.get_ext_fullname(extension.name).replace("/", ".")
     return {
-        "name": command.get_ext_fullname(extension.name).replace("/", "."),
+        "name": name,
+        "folder": command.get_finalized_command("build_py").get_package_dir(name.rpartition(".")[0]),
         "sources": [*map(os.fspath, extension.sources)],
         "cflags": ["-DNDEBUG", *shared, *cxx],  # Python's own flags have it, and nvcc is not given those
         "cuda_cflags": [*shared, *nvcc],

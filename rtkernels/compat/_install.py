@@ -114,7 +114,6 @@ class _Finder:
             return lazy("_torchvision", "serve_deform_conv")
         if self.cpu and name == "rtkernels.cpp_extension.guises":
             return lambda module: setattr(module, "KERNELS_FIRST", True)
-            return self._register_detectron2
         if name == "torch.utils.cpp_extension":
             return self._redirect_builds
         if name.endswith(f"{_GROUNDINGDINO}.bertwarper"):

@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 import tempfile
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import rtkernels
 from rtkernels import compat, lab
+from rtkernels.cpp_extension import installed
+from rtkernels.cpp_extension.recipe import Recipe
 from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import operator_names
 
@@ -229,6 +232,21 @@ def held():
     return _saved(torch.save, stored)
 
 
+def installed_project():
+    """One extension as `rtkernels install` leaves it, and another as `-e` does, with "/checkout" for its root."""
+    checkout = cases.FOLDER.parent / "cpp_extension/project"
+    flags = ["""'-DGREETING="pinned"'"""], ["-DOFFSET=1", "-include", "factor.h"], ["csrc/include"]
+    copied, editable = (
+        installed.anchored(Recipe(name, ["csrc/bind.cpp", "csrc/scale.cu"], *flags), checkout)
+        for name in ("pinned_copy._C", "pinned_editable")
+    )
+    files = installed.copied_files(copied) | installed.editable_files("pinned", [editable], checkout)
+    with zipfile.ZipFile(stored := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content.replace(checkout.as_posix().encode(), b"/checkout"))
+    return stored.getvalue()
+
+
 PARTS = {
     "json": interface,
     "pt": modules,
@@ -243,6 +261,7 @@ PARTS = {
     "wrapped.pt": wrapped_layers,
     "kernels.pt": kernels,
     "held.pt": held,
+    "installed.zip": installed_project,
 }
 
 if __name__ == "__main__":

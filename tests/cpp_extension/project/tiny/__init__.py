@@ -1,0 +1,1 @@
+"""Its extension is `tiny._C`."""
