@@ -233,7 +233,7 @@ def held():
 
 
 def installed_project():
-    """One extension as `rtkernels install` leaves it, and another as `-e` does, with "/checkout" for its root."""
+    """One extension as `rtkernels install` leaves it, and another as `-e` does from "/checkout"."""
     checkout = cases.FOLDER.parent / "cpp_extension/project"
     flags = ["""'-DGREETING="pinned"'"""], ["-DOFFSET=1", "-include", "factor.h"], ["csrc/include"]
     copied, editable = (
