@@ -82,9 +82,18 @@ class Schema(Generic[Args]):
             elif given is None and kind == "Tensor?":
                 settings[at] = 0
             else:
-                arrays += [given]
+                arrays.append(given)
                 settings[at] = 1
         return tuple(settings), arrays
+
+    def first_of(self, settings: Settings, place: int) -> int:
+        """Where the parameter at `place` starts among `split`'s arrays."""
+        first = 0
+        for at, _ in self.array_places:
+            if at == place:
+                break
+            first += settings[at]
+        return first
 
     def flat(self, settings: Settings, arrays: Sequence[Any]) -> list[Any]:
         """Undoes `split`, giving a list in the schema's order."""

@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from operator import itemgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
@@ -91,6 +92,9 @@ class Operator(Schema[Args]):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.planned_places = [self.names.index(name) for name in self.planned_from]
+        # The settings that decide which arrays there are, and which of them have a gradient.
+        switches = map(self.names.index, self.gradient_if.values())
+        self.outline = itemgetter(*[at for at, _ in self.array_places], *switches)
         self.single = self.returns == "Tensor"
         # A model repeats a few signatures, and checking one takes as long as a small call's kernel.
         self._infer_once = lru_cache(1024)(
@@ -121,7 +125,7 @@ class Operator(Schema[Args]):
         flat: list[Any] = []
         for at, kind in self.array_places:
             gradient = found.get(self.names[at])
-            flat += gradient if gradient is not None and kind == "Tensor[]" else [gradient] * settings[at]
+            flat += gradient if kind == "Tensor[]" and gradient is not None else [gradient] * settings[at]
         return flat
 
     def listed(self, results: Any) -> Sequence[Any]:
@@ -150,7 +154,7 @@ class Operator(Schema[Args]):
         """The one way to the kernels. With `out`, the results end up there, in any layout and dtype."""
         settings, arrays = self.split(arguments)
         expected = self._infer_once(settings, *map(signature, arrays))
-        for target, result in zip(out, expected, strict=False):
+        for target, result in zip(out, expected, strict=False) if out else ():
             expect_floats("the output", target, host.device)
             expect_shape("the output", target, "the result's", result.shape)
         outer = host.variant
@@ -173,10 +177,12 @@ class Operator(Schema[Args]):
                     self.fill(host, arguments, results[0], **options)
         finally:
             host.variant = outer
+        if not out:
+            return results
         for target, result in zip(out, results, strict=False):
             if target is not result:
                 host.copy(target, result)
-        return out or results
+        return out
 
 
 def _can_fill(target: Array, wanted: Description, inputs: Sequence[Array]) -> bool:

@@ -95,13 +95,15 @@ class Array:
 
     def extent(self) -> tuple[int, int]:
         """The first byte and the one past the last."""
-        if not self.size:
+        if 0 in self.shape:
             return self.address, self.address
-        reach = [(n - 1) * step * self.itemsize for n, step in zip(self.shape, self.strides, strict=True)]
-        return (
-            self.address + sum(r for r in reach if r < 0),
-            self.address + sum(r for r in reach if r > 0) + self.itemsize,
-        )
+        first, last, itemsize = 0, 0, self.itemsize
+        for axis, step in enumerate(self.strides):
+            if step < 0:
+                first += (self.shape[axis] - 1) * step
+            else:
+                last += (self.shape[axis] - 1) * step
+        return self.address + first * itemsize, self.address + (last + 1) * itemsize
 
     def tolist(self) -> list[Any]:
         """The elements of a short CPU array, flat."""

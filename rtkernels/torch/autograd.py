@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,35 @@ from rtkernels.torch.bridge import describe
 from rtkernels.torch.pullback import pull_back
 
 
+class Roles(NamedTuple):
+    """What autograd does with a call's tensors. All but `needs` are places among them."""
+
+    needs: frozenset[str]  # the arguments whose gradient is wanted
+    constants: list[int]  # those that require a gradient and get none
+    unread: list[int]
+    planned: list[int]
+
+
+_roles: dict[Hashable, Roles] = {}
+_requires_grad, _is_inference = attrgetter("requires_grad"), Tensor.is_inference
+
+
+def roles_of(operator: Operator, settings: Settings, tensors: Sequence[Tensor]) -> Roles:
+    key = (operator, operator.outline(settings), *map(_requires_grad, tensors))
+    if key not in _roles:
+        names, wanted = operator.array_names(settings), operator.with_gradient(settings)
+        moving = [at for at, x in enumerate(tensors) if x.requires_grad]
+        needs = frozenset([names[at] for at in moving if names[at] in wanted])
+        unread = operator.unread(needs) if operator.unread else () if operator.differentiable else names
+        _roles[key] = Roles(
+            needs,
+            [at for at in moving if names[at] not in wanted],
+            [at for at, name in enumerate(names) if name in unread],
+            [at for at, name in enumerate(names) if name in operator.planned_from and name not in unread],
+        )
+    return _roles[key]
+
+
 def remember(
     ctx: Any,
     operator: Operator,
@@ -25,17 +55,16 @@ def remember(
     tensors: Sequence[Tensor],
     results: Sequence[Tensor],
 ) -> None:
-    names, wanted = operator.array_names(settings), operator.with_gradient(settings)
-    needs = {name for name, x in zip(names, tensors, strict=True) if x.requires_grad and name in wanted}
-    unread = operator.unread(needs) if operator.unread else () if operator.differentiable else names
-    kept: list[Tensor | None] = list(tensors)
+    needs, _, unread, planned = roles_of(operator, settings, tensors)
+    kept: list[Any] = list(tensors)
     described = {}
-    for place, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
-        if name in unread:
-            described[place], kept[place] = describe(tensor), None
-        # Autograd can neither keep an inference tensor, nor see NumPy change the sizes that we planned from.
-        elif tensor.is_inference() or (name in operator.planned_from and tensor.is_cpu):
-            kept[place] = tensor.clone()
+    for place in unread:
+        described[place], kept[place] = describe(kept[place]), None
+    for place in planned:
+        if kept[place].is_cpu:  # Autograd cannot see NumPy change the sizes that we planned from.
+            kept[place] = kept[place].clone()
+    if any(map(_is_inference, tensors)):  # Nor can it keep an inference tensor.
+        kept = [x.clone() if x is not None and x.is_inference() else x for x in kept]
     for place in operator.reads_results:
         kept.append(results[place])
     ctx.save_for_backward(*kept)
@@ -54,17 +83,18 @@ def _differentiate(
     ctx: Any,
     call_on: Callable[..., Any],
     needs: Collection[str],
-    saved: Sequence[Any],
+    kept: list[Any],
     incoming: Sequence[Tensor],
 ) -> list[Any]:
     """An operator with no `gradients` may be written again in its folder's derivatives.py, from `sample`."""
-    (operator, route, settings, *_), kept = ctx.call, list(saved)
-    results = {place: kept.pop() for place in reversed(operator.reads_results)}
+    (operator, route, settings, _, _), results = ctx.call, {}
+    if places := operator.reads_results:
+        kept, results = kept[: -len(places)], dict(zip(places, kept[-len(places) :], strict=True))
     backward = Backward(partial(call_on, route), _describe, needs, _fit, route, results)
     if operator.gradients or not (rewritten := implementations("derivatives").get(operator.name)):
         return operator.differentiate(backward, incoming, settings, kept)
     backward.expect_built_in()
-    places = [at for at, name in enumerate(operator.array_names(settings)) if name in backward.needs]
+    places = tuple([at for at, name in enumerate(operator.array_names(settings)) if name in needs])
 
     def composed(*moving: Tensor) -> Sequence[Tensor]:
         given = dict(enumerate(kept)) | dict(zip(places, moving, strict=True))
@@ -76,7 +106,7 @@ def _differentiate(
 
 def gradients(ctx: Any, call_on: Callable[..., Any], grad_outputs: Sequence[Tensor]) -> list[Any]:
     """One for each tensor. `call_on(route, operator, arguments)` runs the backward operators."""
-    (*_, needs, described), saved = ctx.call, list(ctx.saved_tensors)
+    (_, _, _, needs, described), saved = ctx.call, list(ctx.saved_tensors)
     for place, description in described.items():
         saved[place] = description
     return _differentiate(ctx, call_on, needs, saved, grad_outputs)

@@ -103,9 +103,9 @@ def _run_directly(
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor.requires_grad:
-                return _apply(
-                    (operator, route, settings), layout, *_detach_constants(operator, settings, tensors)
-                )
+                if operator.gradient_if and autograd.roles_of(operator, settings, tensors).constants:
+                    tensors = _detach_constants(operator, settings, tensors)
+                return _apply((operator, route, settings), layout, *tensors)
     return replay.run(operator, route, settings, tensors, layout)
 
 

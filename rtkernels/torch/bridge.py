@@ -16,6 +16,7 @@ from rtkernels.torch import memory, private
 
 _DTYPES = {name: getattr(torch, name) for name in ITEMSIZE}
 _FIRST_TENSOR_CORES = {"float16": (7, 0), "bfloat16": (8, 0)}  # compute capabilities
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 @cache
@@ -29,7 +30,9 @@ def has_kernels(tensor: Tensor) -> bool:
 
 
 def view(tensor: Tensor) -> Array:
-    """Through a capsule, which has no stream handshake: we launch on the stream that torch is using."""
+    """A capsule has no stream handshake: we launch on the stream that torch is using."""
+    if type(tensor) is Tensor and tensor.is_cpu and (dtype := _NAMES.get(tensor.dtype)):  # in half the time
+        return Array(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), dtype, CPU, tensor)
     return from_capsule(to_dlpack(tensor), tensor)
 
 

@@ -176,7 +176,7 @@ def run(
     layout = layout or shortcut.layout_of(tensors)
     key = (operator, route, settings, _threads(), _deterministic(), layout, *map(_misalignment, addresses))
     for at in operator.planned_places:
-        if settings[at] and (table := operator.flat(settings, tensors)[at]).is_cpu:
+        if settings[at] and (table := tensors[operator.first_of(settings, at)]).is_cpu:
             key += (repr(table.tolist()),)
     replay = _replays.get(key)
     return replay(tensors, addresses) if replay else _run_afresh(key, operator, route, settings, tensors)
