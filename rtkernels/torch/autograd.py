@@ -104,9 +104,14 @@ def _differentiate(
     return [found.get(at) for at in range(len(kept))]
 
 
-def gradients(ctx: Any, call_on: Callable[..., Any], grad_outputs: Sequence[Tensor]) -> list[Any]:
-    """One for each tensor. `call_on(route, operator, arguments)` runs the backward operators."""
-    (_, _, _, needs, described), saved = ctx.call, list(ctx.saved_tensors)
+def gradients(
+    ctx: Any, call_on: Callable[..., Any], grad_outputs: Sequence[Tensor], unpacked: Sequence[Any] = ()
+) -> list[Any]:
+    """One for each tensor. `call_on(route, operator, arguments)` runs the backward operators.
+
+    `unpacked` is `ctx.saved_tensors`, if the caller has read that: a checkpoint allows it only once.
+    """
+    (_, _, _, needs, described), saved = ctx.call, list(unpacked or ctx.saved_tensors)
     for place, description in described.items():
         saved[place] = description
     return _differentiate(ctx, call_on, needs, saved, grad_outputs)

@@ -15,7 +15,7 @@ from rtkernels.ops.arguments import Args
 from rtkernels.ops.checks import flat_pairs
 from rtkernels.ops.declaration import Operator, Settings
 from rtkernels.runtime.route import DEFAULT, current, expect_block_open, expect_no_kernel_changes
-from rtkernels.torch import autograd, batching, private, replay, shortcut
+from rtkernels.torch import autograd, backward_calls, batching, private, replay, shortcut
 from rtkernels.torch.bridge import describe, has_kernels
 
 CAN_COMPILE = torch.__version__ >= "2.10.dev0"
@@ -27,11 +27,14 @@ def call(operator: Operator[Args], arguments: Args) -> Any:
     route = current.route
     if route != DEFAULT and not is_compiling():
         expect_block_open()
-    return call_on(route, operator, arguments)
+    return _call_split(route, operator, *operator.split(arguments))
 
 
 def call_on(route: str, operator: Operator[Args], arguments: Args) -> Any:
-    settings, tensors = operator.split(arguments)
+    return _call_split(route, operator, *operator.split(arguments))
+
+
+def _call_split(route: str, operator: Operator, settings: Settings, tensors: list[Any]) -> Any:
     by_reference = route.startswith("reference")
     if not (is_compiling() or by_reference) and (layout := shortcut.plain_layout(operator.name, tensors)):
         results = _run_directly(operator, route, settings, tensors, layout)
@@ -86,11 +89,13 @@ class Shortcut(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Operator, str, Settings], layout: Hashable, *tensors: Tensor) -> Any:
         results = replay.run(*call, tensors, layout)
         autograd.remember(ctx, *call, tensors, results)
+        ctx.layout = layout
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *autograd.gradients(ctx, call_on, grad_outputs)
+        found = None if is_compiling() else backward_calls.gradients(ctx, _call_split, grad_outputs)
+        return None, None, *(found or autograd.gradients(ctx, call_on, grad_outputs))
 
 
 _apply = private.bare_apply(Shortcut)
@@ -109,11 +114,11 @@ def _run_directly(
     return replay.run(operator, route, settings, tensors, layout)
 
 
-class Transformed(Shortcut):
+class Transformed(torch.autograd.Function):
     """For `torch.func`, which cannot use a registered operator's autograd. This style is slower."""
 
     @staticmethod
-    def forward(operator: Operator, call: tuple[str, Settings], *tensors: Tensor) -> Any:  # type: ignore[override]
+    def forward(operator: Operator, call: tuple[str, Settings], *tensors: Tensor) -> Any:
         results = operator.listed(dispatch(call[0], operator, call[1], tensors))
         return tuple([x.detach() for x in results])  # forward mode trips over one that is a view of scratch
 
@@ -126,7 +131,7 @@ class Transformed(Shortcut):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         incoming = [zeros() if x is None else x for x, zeros in zip(grad_outputs, ctx.zeros, strict=True)]
-        return Shortcut.backward(ctx, *incoming)
+        return None, None, *autograd.gradients(ctx, call_on, incoming)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:

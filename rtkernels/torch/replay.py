@@ -6,6 +6,7 @@ Checking and planning a call take longer than most kernels do on a GPU, and a mo
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from ctypes import string_at
 from itertools import starmap
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -177,6 +178,7 @@ def run(
     key = (operator, route, settings, _threads(), _deterministic(), layout, *map(_misalignment, addresses))
     for at in operator.planned_places:
         if settings[at] and (table := tensors[operator.first_of(settings, at)]).is_cpu:
-            key += (repr(table.tolist()),)
+            table = table.contiguous()
+            key += (string_at(table.data_ptr(), table.nbytes),)
     replay = _replays.get(key)
     return replay(tensors, addresses) if replay else _run_afresh(key, operator, route, settings, tensors)

@@ -21,9 +21,8 @@ _TURNS = {True: 1.0, False: -1.0}  # by `clockwise`
 
 
 def run_per_box(host: Host, kernel: Any, count: int, arguments: tuple[Any, ...]) -> None:
-    kernel.run(
-        host, blocks_for(count, BOXES_PER_TASK), workers_for(count * _BOX_COST, host.threads), arguments
-    )
+    """Not as a step of `host`: these kernels are given bare addresses, and are never replayed."""
+    kernel.start(blocks_for(count, BOXES_PER_TASK), workers_for(count * _BOX_COST, host.threads), *arguments)
 
 
 def _table(
@@ -67,6 +66,6 @@ iou_backward = partial(aligned, RotatedBoxes)
 
 
 def nms(host: Host, args: NmsArgs[Array], shapes: type[Shapes] = RotatedBoxes) -> Array:
-    order, cut = cpu_nms.ranking(args.scores), cut_for(args.iou_threshold, args.dets.dtype)
-    table = _table(host, shapes, args.dets, args.clockwise, order.ctypes.data, unbounded=cut < 0)
-    return cpu_nms.sweep(host, shapes, table, order, args.labels, cut)
+    ranked, cut = cpu_nms.ranking(args.scores, args.labels), cut_for(args.iou_threshold, args.dets.dtype)
+    table = _table(host, shapes, args.dets, args.clockwise, ranked.address, unbounded=cut < 0)
+    return cpu_nms.sweep(host, shapes, table, ranked, cut)

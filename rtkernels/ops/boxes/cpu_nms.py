@@ -18,7 +18,7 @@ from rtkernels.ops.boxes.cpu_index import FAN, Index, Search, is_one_crowd
 from rtkernels.ops.boxes.cpu_kernels import Shapes
 from rtkernels.ops.boxes.cpu_table import LANES, TILE, Table, lanes_from, meet, planes_of
 from rtkernels.ops.boxes.rules import BOUNDS_SLACK
-from rtkernels.runtime.arrays import Array
+from rtkernels.runtime.arrays import Array, from_numpy
 from rtkernels.runtime.cpu import simd
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer, on_stack
@@ -52,17 +52,46 @@ def sort_keys(dtype: str) -> Body:
     return body
 
 
-def ranking(scores: Array) -> Any:
-    """Descending, NaN first, and the lower index first among equals."""
+class Keys(NamedTuple):
+    address: int
+    length: int
+    labels: int  # or 0
+
+
+@cpu_kernel(Keys)
+def read_keys() -> Body:
+    """Leaves the index of each sorted key, and writes the labels in that order after them."""
+
+    def body(_task: Value, _worker: Value, given: Any) -> None:
+        keys = Pointer(given.address, "int64")
+        for place in loop(0, given.length):
+            keys[place] = index = keys[place] & 0xFFFFFFFF
+            with when(given.labels != 0):
+                keys[given.length + place] = Pointer(given.labels, "int64")[index]
+
+    return body
+
+
+class Ranking(NamedTuple):
+    order: np.ndarray
+    labels: np.ndarray | None  # as integers, in that order. They follow it in memory.
+    address: int
+
+
+def ranking(scores: Array, labels: Array | None = None) -> Ranking:
+    """Descending, NaN first, and the lower index first among equals. `labels` are contiguous."""
     count = scores.shape[0]
+    memory = np.empty(2 * count if labels else count, np.int64)
+    order, address = memory[:count], memory.ctypes.data
     if scores.dtype == "float64":
-        return count - 1 - scores.numpy()[::-1].argsort(kind="stable")[::-1]
-    # Sorting integers that end in the index is several times quicker than a stable sort.
-    keys = np.empty(count, np.int64)
-    sort_keys(scores.dtype).start(1, 1, *Scores(scores.address, scores.strides[0], count, keys.ctypes.data))
-    keys.sort()
-    keys &= 0xFFFFFFFF
-    return keys
+        order[:] = count - 1 - scores.numpy()[::-1].argsort(kind="stable")[::-1]
+    else:  # Sorting integers that end in the index is several times quicker than a stable sort.
+        sort_keys(scores.dtype).start(1, 1, *Scores(scores.address, scores.strides[0], count, address))
+        order.sort()
+    if labels and labels.dtype != "int64":
+        labels = from_numpy(np.unique(labels.numpy(), return_inverse=True)[1].astype(np.int64))
+    read_keys().start(1, 1, *Keys(address, count, labels.address if labels else 0))
+    return Ranking(order, memory[count:] if labels else None, address)
 
 
 class Suppression(NamedTuple):
@@ -70,10 +99,10 @@ class Suppression(NamedTuple):
 
     table: int
     length: int
-    order: int
+    order: int  # The task that settles a tile moves the indices of those that stand to its front,
+    kept: int  # and counts them here.
     labels: int  # in table order, or 0
     cut: float
-    keep: int  # a count, then indices. The task that settles a tile appends those that stand.
     top: int
     bottom: int
     left: int
@@ -145,14 +174,14 @@ def scan(geometry: type[Shapes]) -> Body:
 
     def body(task: Value, _: Value, given: Any) -> None:
         table = Table(given.table, given.length, geometry.fields)
-        order, keep = Pointer(given.order, "int64"), Pointer(given.keep, "int64")
+        order, kept = Pointer(given.order, "int64"), Pointer(given.kept, "int64")
         left = given.left + task * TILE
         right = minimum(left + TILE, given.length)
         for row in loop(given.top, given.bottom):
             with when(table.areas[row] >= 0.0):
                 with when(left == given.top):
-                    keep[0] = keep[0] + 1
-                    keep[keep[0]] = order[row]
+                    order[kept[0]] = order[row]
+                    kept[0] = kept[0] + 1
                 winner = _Winner(geometry, given, table, row, TILE)
                 for place in table.near(winner.bounds, maximum(left, row + 1), right, winner.areas):
                     winner.enqueue(place)
@@ -182,30 +211,24 @@ def search(geometry: type[Shapes]) -> Body:
     return body
 
 
-def _integers(labels: Array) -> Any:
-    return labels.numpy() if labels.dtype == "int64" else np.unique(labels.numpy(), return_inverse=True)[1]
-
-
-def sweep(host: Host, geometry: Any, table: Array, order: Any, labels: Array | None, cut: float) -> Array:
-    """The indices of the shapes that stay. `table` has them in the `order` of `ranking`, and is used up."""
-    count, index = len(order), None
-    kept = (ctypes.c_int64 * (1 + count))()
-    sorted_labels = None if labels is None else _integers(labels)[order].astype(np.int64, copy=False)
-    labels_at = 0 if sorted_labels is None else sorted_labels.ctypes.data
-    shared = table.address, count, order.ctypes.data, labels_at, cut, ctypes.addressof(kept)
+def sweep(host: Host, geometry: Any, table: Array, ranked: Ranking, cut: float) -> Array:
+    """The indices of the shapes that stay. `table` has them as they are `ranked`. Both are used up."""
+    count, labels, kept, index = len(ranked.order), ranked.labels, ctypes.c_int64(), None
+    labels_at = 0 if labels is None else ranked.address + 8 * count
+    shared = table.address, count, ranked.address, ctypes.addressof(kept), labels_at, cut
     for top in range(0, count, TILE):
         bottom = min(top + TILE, count)
-        scan(geometry).run(host, 1, 1, Suppression(*shared, top, bottom, top))
-        if index is None and kept[0] > _SCANS_PER_INDEX and count - bottom >= _LEAST_INDEXED:
+        scan(geometry).start(1, 1, *Suppression(*shared, top, bottom, top))
+        if index is None and kept.value > _SCANS_PER_INDEX and count - bottom >= _LEAST_INDEXED:
             planes = planes_of(table, count)
-            if not is_one_crowd(planes, top, bottom, sorted_labels):
-                index = Index(host, planes, bottom, sorted_labels)
+            if not is_one_crowd(planes, top, bottom, labels):
+                index = Index(host, planes, bottom, labels)
         if index is None and bottom < count:
             later = Suppression(*shared, top, bottom, bottom)
             scan(geometry).run(host, blocks_for(count - bottom, TILE), host.threads, later)
         elif index and index.size and bottom < count:
             later = Suppression(*shared, top, bottom, bottom, *index.arguments)
             search(geometry).run(host, TILE // _ROWS_PER_TASK, host.threads, later)
-    keep = host.empty((kept[0],), "int64")
-    ctypes.memmove(keep.address, ctypes.byref(kept, 8), 8 * kept[0])
+    keep = host.empty((kept.value,), "int64")
+    ctypes.memmove(keep.address, ranked.address, 8 * kept.value)
     return keep

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtkernels.ops.boxes.cpu_nms import ranking
+from rtkernels.ops.boxes.cpu_nms import Ranking, ranking
 from rtkernels.ops.boxes.cpu_table import bits_of, set_bits
 from rtkernels.runtime.arrays import CPU, ITEMSIZE, Array
 from rtkernels.runtime.cpu import simd
@@ -183,7 +183,7 @@ def lower_scores(dtype: str, method: str) -> Body:
     return body
 
 
-def _best_first(rows: np.ndarray) -> np.ndarray:
+def _best_first(rows: np.ndarray) -> Ranking:
     address, dtype = rows.ctypes.data + _SCORE * rows.itemsize, _DTYPES[rows.itemsize]
     return ranking(Array(address, (len(rows),), (_ROW,), dtype, CPU, rows))
 
@@ -213,7 +213,7 @@ def soft_nms(
     kept_rows, indices = kept_rows[: counts[0]], order[: counts[0]]
     if labels is None:
         return kept_rows, indices
-    order = _best_first(kept_rows)
+    order = _best_first(kept_rows).order
     return kept_rows.take(order, 0), indices[order]
 
 
@@ -255,7 +255,7 @@ def find_groups(dtype: str) -> Body:
 def nms_match(rows: np.ndarray, threshold: float) -> tuple[np.ndarray, list[int]]:
     """The index of each box that NMS keeps, followed by those that it suppresses; and each group's size."""
     count = len(rows)
-    order, planes, sizes = _best_first(rows), _planes_for(count), np.zeros(1 + count, np.int64)
-    boxes = rows.ctypes.data, count, planes.ctypes.data, 0, order.ctypes.data
+    ranked, planes, sizes = _best_first(rows), _planes_for(count), np.zeros(1 + count, np.int64)
+    boxes = rows.ctypes.data, count, planes.ctypes.data, 0, ranked.address
     find_groups(_DTYPES[rows.itemsize]).start(1, 1, *Matching(*boxes, threshold, sizes.ctypes.data))
-    return order, sizes[1 : 1 + sizes[0]].tolist()
+    return ranked.order, sizes[1 : 1 + sizes[0]].tolist()
