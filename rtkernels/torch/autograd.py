@@ -33,18 +33,18 @@ _requires_grad, _is_inference = attrgetter("requires_grad"), Tensor.is_inference
 
 def roles_of(operator: Operator, settings: Settings, tensors: Sequence[Tensor]) -> Roles:
     key = (operator, operator.outline(settings), *map(_requires_grad, tensors))
-    if key not in _roles:
+    if (roles := _roles.get(key)) is None:
         names, wanted = operator.array_names(settings), operator.with_gradient(settings)
         moving = [at for at, x in enumerate(tensors) if x.requires_grad]
         needs = frozenset([names[at] for at in moving if names[at] in wanted])
         unread = operator.unread(needs) if operator.unread else () if operator.differentiable else names
-        _roles[key] = Roles(
+        roles = _roles[key] = Roles(
             needs,
             [at for at in moving if names[at] not in wanted],
             [at for at, name in enumerate(names) if name in unread],
             [at for at, name in enumerate(names) if name in operator.planned_from and name not in unread],
         )
-    return _roles[key]
+    return roles
 
 
 def remember(

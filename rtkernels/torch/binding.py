@@ -19,6 +19,7 @@ from rtkernels.torch import autograd, backward_calls, batching, private, replay,
 from rtkernels.torch.bridge import describe, has_kernels
 
 CAN_COMPILE = torch.__version__ >= "2.10.dev0"
+_SYMBOLS = int, torch.SymInt, Proxy
 
 
 def call(operator: Operator[Args], arguments: Args) -> Any:
@@ -148,10 +149,10 @@ _apply_transformed = private.hidden_from_dynamo(lambda *arguments: Transformed.a
 
 def array_or_integers(name: str, pairs: Any) -> tuple[Any, tuple[Any, ...]]:
     """Pairs of integers as a tensor, or else flat."""
-    if isinstance(pairs, (Tensor, Proxy)):
+    if type(pairs) not in (tuple, list) and isinstance(pairs, (Tensor, Proxy)):  # that test is slow to fail
         return pairs, ()
     if not torch.jit.is_tracing():
-        return None, flat_pairs(name, pairs, (int, torch.SymInt, Proxy))
+        return None, flat_pairs(name, pairs, _SYMBOLS)
     # TorchScript's tracer hands out sizes as tensors, and only as tensors do they stay dynamic.
     sizes = flat_pairs(name, pairs, Tensor)
     if not any(isinstance(size, Tensor) for size in sizes):

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from rtkernels.ops import tuning_file
-from rtkernels.ops.declaration import Operator, Settings
+from rtkernels.ops.declaration import Operator, Settings, in_cuda
 from rtkernels.runtime.arrays import Array, Shape, Stream
+from rtkernels.runtime.route import DEFAULT
 from rtkernels.torch import memory, private, shortcut
 from rtkernels.torch.bridge import TorchHost, gpu_of, multiply, place_in_owner, shorten, tensor_of, view
 
@@ -171,7 +172,9 @@ def run(
     operator: Operator, route: str, settings: Settings, tensors: Sequence[Tensor], layout: Hashable = None
 ) -> list[Tensor]:
     """Equal settings must mean the same: 2 and 2.0 share a replay. `layout` is `layout_of(tensors)`."""
-    if not (operator.replays and shortcut.ENABLED):
+    if not (operator.replays and shortcut.ENABLED) or (
+        operator.replays is in_cuda and route == DEFAULT and tensors[0].is_cpu
+    ):
         return _run_afresh(None, operator, route, settings, tensors)
     addresses = [*map(_address, tensors)]
     layout = layout or shortcut.layout_of(tensors)

@@ -126,7 +126,9 @@ FEATURE_BACKWARD = Operator[FeatureBackwardArgs[Any]](
     compute=_feature_gradients,
     gradients=_second_gradients,
     differentiable=("grad_output", "rois"),
-    replays=in_cuda,
+    replays=lambda host, args: (
+        in_cuda(host) or rules.is_small(args.rois, args.pooling, args.shapes[0][1], args.channels_last)
+    ),
     tuned_by=lambda args: _kind(args.shapes[0][1], len(args.shapes), args.channels_last),
 )
 

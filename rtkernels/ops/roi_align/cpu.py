@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -54,18 +55,11 @@ def backward(host: Host, regions: Regions, grad_output: Array, planar: bool) -> 
     stripes, largest = stripes_for(shapes, band, workers)
     tasks = stripes.shape[0] * (form.channels // band)
     workers = max(1, min(workers, tasks))
-    (order, bounds), pooling = boxes.sorted_by("map"), regions.pooling
+    (order, bounds), pooling = boxes.by_map(), regions.pooling
     sums, tiles = host.empty((workers, largest * band), form.real), boxes.tiles(band, workers)
     maps = boxes.map_table([map_of(gradient, band, channels_last) for gradient in gradients])
-    inputs = (
-        boxes.table.address,
-        order.ctypes.data,
-        maps.address,
-        pooling.height,
-        pooling.width,
-        grad_output.address,
-    )
-    scratch = tiles.address, bounds.ctypes.data, stripes.address, boxes.images, sums.address, largest * band
+    inputs: Any = boxes.table, order, maps, pooling.height, pooling.width, grad_output
+    scratch: Any = tiles, bounds, stripes, boxes.images, sums, largest * band
     kernels.scatter(form, band, planar, not channels_last).run(
         host,
         tasks,

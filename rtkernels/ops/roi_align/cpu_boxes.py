@@ -70,9 +70,16 @@ class Boxes:
         self.reads = pooling.samples * form.filter.taps**2  # pixels, by one box
         self.workers = workers_for(self.count * self.reads * form.channels, host.threads)
 
-    def sorted_by(self, field: str) -> tuple[Any, Any]:
-        """Box numbers in order of a field that groups them by map, and where each map's start."""
-        keys = self.table.numpy()[cpu_lattice.Lattice._fields.index(field) : -1 : cpu_lattice.FIELDS]
+    def by_map(self) -> tuple[Array, Array]:
+        """Box numbers map by map, and where each map's start. A kernel finds them, so this can be replayed."""
+        maps = self.levels * self.images
+        order, bounds = self.host.scratch(self.count, "int64"), self.host.scratch(maps + 2, "int64")
+        cpu_lattice.group_by_map().run(self.host, 1, 1, (self.table, self.count, maps, order, bounds))
+        return order, bounds
+
+    def by_place(self) -> tuple[Any, Any]:
+        """The same in NumPy, and with each map's boxes sorted by where they lie."""
+        keys = self.table.numpy()[cpu_lattice.Lattice._fields.index("order") : -1 : cpu_lattice.FIELDS]
         order = keys.argsort(kind="stable")
         return order, keys[order].searchsorted(np.arange(self.levels * self.images + 1))
 

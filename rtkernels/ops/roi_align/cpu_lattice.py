@@ -108,6 +108,34 @@ def _axis(
     return Axis(count, per_bin, shift, *steps, first, 1.0 / total, size, select(grows, scale, 0.0)), samples
 
 
+class Grouping(NamedTuple):
+    table: int
+    boxes: int
+    maps: int
+    order: int  # int64 [boxes]
+    bounds: int  # int64 [maps + 2]: where each map's boxes start in `order`
+
+
+@cpu_kernel(Grouping)
+def group_by_map() -> Body:
+    """A stable counting sort. A map's count begins two places on, so that its start ends up in its own."""
+
+    def body(_: Value, __: Value, args: Any) -> None:
+        order, bounds = Pointer(args.order, "int64"), Pointer(args.bounds, "int64")
+        bounds.clear(args.maps + 2)
+        for box in loop(0, args.boxes):
+            count = bounds + read_lattice(args.table, box).map.to("int64") + 2
+            count[0] = count[0] + 1
+        for place in loop(2, args.maps + 2):
+            bounds[place] = bounds[place] + bounds[place - 1]
+        for box in loop(0, args.boxes):
+            free = bounds + read_lattice(args.table, box).map.to("int64") + 1
+            order[free[0]] = box
+            free[0] = free[0] + 1
+
+    return body
+
+
 @cpu_kernel(Boxes)
 def prepare(form: Form) -> Body:
     def body(_: Value, __: Value, args: Any) -> None:

@@ -40,7 +40,7 @@ class Reading:
             stages or not self.planar
         )
         if not rules.is_small(boxes.rois, boxes.pooling, form.channels, boxes.channels_last):
-            order, starts = boxes.sorted_by("order")
+            order, starts = boxes.by_place()
             if self.planar:
                 order = self._read_crowded_maps(features, order, starts)
         if order is None or len(order):
