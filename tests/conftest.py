@@ -7,7 +7,7 @@ import torch
 
 import rtkernels
 from rtkernels.ops import tuning_file
-from rtkernels.torch import memory, replay
+from rtkernels.torch import memory, private, replay
 
 # Or JAX would take three quarters of a GPU's memory from the other tests.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -70,6 +70,7 @@ def poisoned_allocations(monkeypatch):
         return tensor.fill_(math.nan) if tensor.is_floating_point() and tensor.numel() < 2**26 else tensor
 
     monkeypatch.setattr(memory, "allocate", poisoned)
+    monkeypatch.setattr(private, "empty_on_cpu", None)
 
 
 @pytest.fixture

@@ -35,3 +35,11 @@ def allocate(
     if size >= HUGE_PAGE:
         prefer_huge_pages(tensor.data_ptr(), size)
     return tensor
+
+
+def is_small_on_cpu(shape: Shape, strides: Shape, dtype: torch.dtype, gpu: int | None) -> bool:
+    """Whether `allocate` would do nothing but call `private.empty_on_cpu`, which a replay may then do itself.
+
+    So whoever replaces `allocate`, to see all new memory, sets that to None.
+    """
+    return gpu is None and prod(shape) * dtype.itemsize < min(kept_memory.LEAST_BYTES, HUGE_PAGE)

@@ -133,9 +133,13 @@ class _Recorder(TorchHost):
         views = [() if tensor_of(x) is x.owner else (x.shape, x.strides) for x in results]
         outputs = [(1 + self._slot(x.owner).place, view) for x, view in zip(results, views, strict=True)]
         constants = [*self.constants, self.tables]
+        small = all(starmap(memory.is_small_on_cpu, allocations)) and [x[:3] for x in allocations]
 
         def replay(tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
-            made = [*starmap(memory.allocate, allocations)]
+            if small and private.empty_on_cpu:
+                made = [*starmap(private.empty_on_cpu, small)]
+            else:
+                made = [*starmap(memory.allocate, allocations)]
             stream = 0 if gpu is None else private.current_stream(gpu)
             values: list[Any] = [stream, *tensors, *made, *addresses, *map(_address, made), *constants]
             for step, pick in steps:

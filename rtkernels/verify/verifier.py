@@ -17,7 +17,7 @@ from torch import Tensor
 import rtkernels
 from rtkernels.runtime import emulator
 from rtkernels.runtime.errors import Unsupported
-from rtkernels.torch import memory, replay
+from rtkernels.torch import memory, private, replay
 from rtkernels.verify.calls import Call, Key, incoming_gradient, is_inexact, listed
 from rtkernels.verify.cases import Case
 from rtkernels.verify.differences import Differences
@@ -60,7 +60,7 @@ class Failure:
 
 @contextmanager
 def _conditions(case: Case, backend: str, always_checked: bool) -> Iterator[None]:
-    allocate = memory.allocate
+    allocate, empty_on_cpu = memory.allocate, private.empty_on_cpu
 
     def poisoned(*arguments: Any) -> Any:
         """Every bit set: a NaN that no arithmetic makes, so it shows what is unwritten."""
@@ -68,7 +68,7 @@ def _conditions(case: Case, backend: str, always_checked: bool) -> Iterator[None
         tensor.untyped_storage().fill_(0xFF)
         return tensor
 
-    memory.allocate = poisoned  # type: ignore[assignment]
+    memory.allocate, private.empty_on_cpu = poisoned, None  # type: ignore[assignment]
     try:
         with (
             deterministic_mode(case.deterministic),
@@ -80,7 +80,7 @@ def _conditions(case: Case, backend: str, always_checked: bool) -> Iterator[None
         ):
             yield
     finally:
-        memory.allocate = allocate
+        memory.allocate, private.empty_on_cpu = allocate, empty_on_cpu
 
 
 def misaligned(tensor: Tensor) -> Tensor:

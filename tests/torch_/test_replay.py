@@ -20,9 +20,10 @@ from oracle import (
     roi_inputs,
     with_gradients,
 )
+from torch.utils.checkpoint import checkpoint
 
 import rtkernels
-from rtkernels.torch import private, replay, shortcut
+from rtkernels.torch import autograd, backward_calls, private, replay, shortcut
 
 
 def strided(inputs):
@@ -58,7 +59,8 @@ def test_fresh_inputs_of_the_same_layout(device, function, make):
     for tensor in first:
         tensor.fill_(torch.nan)
     assert_matches_reference(function, second)
-    assert len(replay._replays) == known > 0
+    assert len(replay._replays) == known
+    assert known > 0 or (device == "cpu" and make is boxes)  # The CPU replays no overlaps.
 
 
 def test_a_repeat_is_not_planned_again(device, monkeypatch):
@@ -88,10 +90,13 @@ def test_another_alignment_gets_its_own_kernel(device):
 def test_layouts_with_as_many_elements_are_told_apart(device, monkeypatch, guards):
     monkeypatch.setattr(private, "TensorGuards", guards)
     monkeypatch.setattr(shortcut, "_guards", {})
+    monkeypatch.setattr(shortcut, "_latest", {})
     inputs = attention_inputs(device)
     narrow = attention_inputs(device, heads=1, channels=64, queries=10)
     for case in [inputs, strided(inputs), halved(inputs), narrow] * 4:
         assert_matches_reference(attend, case)
+    with pytest.raises(TypeError, match="expected a torch tensor"):
+        attend(inputs[0], inputs[1].cpu().numpy(), inputs[2])
     with pytest.raises(TypeError, match="int32"):
         attend(inputs[0].int(), *inputs[1:])
 
@@ -103,6 +108,45 @@ def test_one_tensor_given_twice_and_then_two(device):
     with rtkernels.backend("reference"):
         expected = rtkernels.box_iou_rotated(first.double(), second.double())
     assert_close([rtkernels.box_iou_rotated(first, second)], [expected])
+
+
+def test_a_repeated_backward_pass_makes_its_call_at_once(device, monkeypatch):
+    first, second = (x.requires_grad_() for x in boxes(device))
+    iou = partial(rtkernels.box_iou_rotated, aligned=True)
+    incoming = torch.rand(9, device=device)
+    expected = expected_from(iou, [first, second], incoming.cpu())[1:]
+
+    def gradients_by(run, pair):
+        return torch.autograd.grad(run(*pair), [x for x in pair if x.requires_grad], incoming)
+
+    for pair, wanted in (
+        ((first, second.detach()), [0]),
+        ((first.detach(), second), [1]),
+        ((first, second), [0, 1]),
+    ):
+        for run in (iou, partial(checkpoint, iou, use_reentrant=False)) * 2:
+            found = gradients_by(run, pair)
+            assert_close(found, [expected[at] for at in wanted])
+    monkeypatch.setattr(autograd, "gradients", None)
+    assert_close(gradients_by(iou, (first, second)), expected)
+
+
+def test_a_backward_pass_with_one_tensor_twice_and_then_two(device, monkeypatch):
+    monkeypatch.setattr(backward_calls, "_calls", {})
+    first, second = (x.requires_grad_() for x in boxes(device))
+    iou = partial(rtkernels.box_iou_rotated, aligned=True)
+    for _ in range(3):
+        iou(first, first).sum().backward()
+    assert_matches_reference(iou, [first, second])
+
+
+def test_a_small_roi_gradient_groups_each_calls_own_boxes(monkeypatch):
+    features, rois = roi_inputs(channels_last=True)
+    with_gradients(pool, [features, rois]), with_gradients(pool, [features, rois])
+    monkeypatch.setattr(replay, "view", None)
+    for images in (0, 1, torch.arange(len(rois)) % 2):
+        rois[:, 0] = images
+        assert_matches_reference(pool, [features, rois])
 
 
 def test_a_bad_roi_is_still_refused():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -58,8 +57,8 @@ def backward(host: Host, regions: Regions, grad_output: Array, planar: bool) -> 
     (order, bounds), pooling = boxes.by_map(), regions.pooling
     sums, tiles = host.empty((workers, largest * band), form.real), boxes.tiles(band, workers)
     maps = boxes.map_table([map_of(gradient, band, channels_last) for gradient in gradients])
-    inputs: Any = boxes.table, order, maps, pooling.height, pooling.width, grad_output
-    scratch: Any = tiles, bounds, stripes, boxes.images, sums, largest * band
+    inputs = boxes.table, order, maps, pooling.height, pooling.width, grad_output
+    scratch = tiles, bounds, stripes, boxes.images, sums, largest * band
     kernels.scatter(form, band, planar, not channels_last).run(
         host,
         tasks,

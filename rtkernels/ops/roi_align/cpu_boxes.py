@@ -71,7 +71,7 @@ class Boxes:
         self.workers = workers_for(self.count * self.reads * form.channels, host.threads)
 
     def by_map(self) -> tuple[Array, Array]:
-        """Box numbers map by map, and where each map's start. A kernel finds them, so this can be replayed."""
+        """Box numbers map by map, and where each map's start. A kernel's work, so it can be replayed."""
         maps = self.levels * self.images
         order, bounds = self.host.scratch(self.count, "int64"), self.host.scratch(maps + 2, "int64")
         cpu_lattice.group_by_map().run(self.host, 1, 1, (self.table, self.count, maps, order, bounds))

@@ -40,17 +40,17 @@ class Pooled(NamedTuple):
 
 
 class Striped(NamedTuple):
-    table: int
-    order: int  # boxes by map
-    maps: int
+    table: Address
+    order: Address  # boxes by map
+    maps: Address
     height: int
     width: int
-    pooled: int
-    tiles: int
-    bounds: int  # int64: where each map's boxes start in `order`
-    stripes: int  # int64 [n, 4]: level, image, first row, end row
+    pooled: Address
+    tiles: Address
+    bounds: Address  # int64: where each map's boxes start in `order`
+    stripes: Address  # int64 [n, 4]: level, image, first row, end row
     images: int
-    sums: int
+    sums: Address
     sums_per_worker: int  # elements
     past_cache: int  # whether to write channels-last gradients so
 
