@@ -18,7 +18,8 @@ from mmcv import _ext as compiled
 from rtkernels.compat._mmcv import adjust, fill_extension
 
 TURNS = 5
-LEAST_SECONDS = 0.1  # Quick cases take more turns.
+LEAST_SECONDS = 0.05  # Quick cases take more turns.
+CALLERS = [x for name, x in sys.modules.items() if name.startswith("mmcv.ops.") and hasattr(x, "ext_module")]
 Case = tuple[str, Callable[[], object]]
 
 
@@ -35,9 +36,8 @@ def our_nms_module(extension: ModuleType) -> ModuleType:
 def use(extension: ModuleType, nms: ModuleType) -> None:
     for name in ("soft_nms", "batched_nms", "nms_match"):
         setattr(mmcv.ops, name, getattr(nms, name))
-    for name, module in list(sys.modules.items()):
-        if name.startswith("mmcv.ops.") and hasattr(module, "ext_module"):
-            module.ext_module = extension
+    for module in CALLERS:
+        module.ext_module = extension
 
 
 def is_chosen(name: str) -> bool:
