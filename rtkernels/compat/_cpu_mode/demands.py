@@ -16,6 +16,9 @@ from torch import Tensor
 
 from rtkernels.compat._callers import called_by_program
 
+# Its CPU branch refuses the negative labels that Sparse4D gives it, and its CUDA branch is ours.
+_ALWAYS_TOLD_YES = "mmdet.models.losses.focal_loss"
+
 
 def _lines_needed_true(test: ast.expr, wanted: bool) -> Iterator[int]:
     """The lines of each `.is_cuda` that helps `test` to come out as `wanted` by being true."""
@@ -55,6 +58,8 @@ def _is_cuda(tensor: Tensor) -> bool:
     if not called_by_program():
         return False
     caller = sys._getframe(1)
+    if caller.f_globals.get("__name__") == _ALWAYS_TOLD_YES:
+        return True
     return caller.f_lineno in _demanding_lines(caller.f_code.co_filename)
 
 
