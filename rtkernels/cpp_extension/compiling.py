@@ -23,7 +23,8 @@ _OPTIONS = ("-default-device", "-rdc=true", "-lineinfo", "-w", "-DRTKERNELS_EXTE
 _MOST_COMPILERS = 8  # each may take a gigabyte
 _SHADOWED = {"cuda/std/cstdint": "#include <rtkernels/host/cstdint.h>"}
 _NO_OPERATORS = "#define RTKERNELS_METHODS\n#define RTKERNELS_FUNCTIONS\n"
-_THEIRS = r"at|c10|torch|std|cub|pybind11|caffe2|rtkernels\w*"
+_OUR_NAME_FOR_A_FILE = re.compile(r'(?<![\w./])\./[^\s("]+')
+_THEIRS = r"at|c10|torch|std|cub|thrust|py|pybind11|caffe2"
 _LACKING = (
     rf'(?:namespace|class) "((?:{_THEIRS})\b[^"]*)" has no member (?:class |template )?"(\w+)"',
     r'identifier "()((?:cu[A-Zdbsfr]|AT_|C10_|TORCH_|THC|PYBIND11_|Py[A-Z_])\w*)" is undefined',
@@ -40,48 +41,67 @@ def _own_digest() -> str:
 
 
 def _key(unit: Unit, architecture: int) -> str:
-    settings = _own_digest(), architecture, unit.flags.macros, unit.flags.options, sorted(unit.included)
+    settings = (
+        _own_digest(),
+        architecture,
+        unit.flags.macros,
+        unit.flags.options,
+        unit.first_includes,
+        sorted(unit.included),
+    )
     return sha256("\0".join([repr(settings), *unit.files, *unit.files.values()]).encode()).hexdigest()
 
 
-def _opening(unit: Unit) -> str:
-    """What comes before a source. Only the user's macros that are meant for libraries precede our headers."""
+def _opening(unit: Unit) -> tuple[str, str]:
+    """What precedes a source: our headers with the macros that are for them, and then the other flags."""
     code = re.sub(sources.NOT_CODE, " ", "\n".join([*unit.files.values(), *unit.flags.macros.values()]))
     words = {*re.findall(r"[A-Za-z_]\w*", code)}
     macros = {f"#define {name} {text}": name for name, text in unit.flags.macros.items()}
     early = [line for line, name in macros.items() if name.startswith("_") or name == "NDEBUG"]
     early += declarations.macros(code, words) if includes.TORCH in unit.included else []
     headers = [f"#include <{name}>" for name in includes.opening(unit.included, words)]
-    return "\n".join([*early, *headers, *macros])
+    return "\n".join([*early, *headers, ""]), "\n".join([*macros, unit.first_includes])
 
 
-def _explained(unit: Unit, log: str) -> CompileError:
+def _lacking(error: str, opening: str) -> str | None:
+    """The library's name that this error is about. The compiler may show it only in the line of source."""
+    for pattern in _LACKING:
+        if found := re.search(pattern, error.partition("\n")[0]):
+            return f"{found[1]}::{found[2]}".lstrip(":")
+    ours = " ".join(path.read_text(encoding="utf-8") for path in OWN_HEADERS.rglob("*") if path.is_file())
+    known = {*re.findall(r"\w+", f"{ours} {opening} thrust")}
+    named = re.findall(r"(?<![\w:])(?:at|c10|torch|std|thrust|py|pybind11)(?:::\w+)+", error)
+    return next((name for name in named if not known >= {*name.split("::")}), None)
+
+
+def _explained(unit: Unit, log: str, opening: str) -> CompileError:
     """With the user's own paths and words. What we lack is told alone, since other errors follow from it."""
-    log = re.sub(
-        r'(?<![\w./])\./[^\s("]+', lambda name: os.path.normpath(os.path.join(unit.root, name[0])), log
-    )
+    log = _OUR_NAME_FOR_A_FILE.sub(lambda name: os.path.normpath(os.path.join(unit.root, name[0])), log)
     log = log.replace(sources.THRUST, "thrust").replace("rtkernels::Throw() =", "throw").strip()
     if first := repairs.ERROR.search(log):
-        for pattern in _LACKING:
-            if found := re.match(pattern, first[3].replace('"thrust', '"rtkernels_thrust')):
-                name = f"{found[1]}::{found[2]}".lstrip(":").replace(sources.THRUST, "thrust")
-                said = log[first.start() :].partition("\n\n")[0]
-                lack = f"`{name}` is not among what rtkernels offers an extension, nor in its include paths"
-                return Unsupported(f"{first[1]}:{first[2]}: {lack}.\n{said}")
+        error = "\n".join(log[first.start() :].split("\n")[:3])
+        if name := _lacking(error, opening):
+            lack = f"`{name}` is not among what rtkernels offers an extension, nor in its include paths"
+            return Unsupported(f"{first[1]}:{first[2]}: {lack}.\n{error}")
     return CompileError(log)
 
 
-def _compile(unit: Unit, opening: str, architecture: int) -> str:
+def _compile(unit: Unit, opening: tuple[str, str], architecture: int) -> str:
     files = {name: sources.reworded(text, unit.flags.is_cuda) for name, text in unit.files.items()}
     options = [*_OPTIONS, *unit.flags.options, f"-arch=compute_{architecture}"]
+    hidden: set[str] = set()
     while True:
+        renames = "".join(f"#define {name} rtkernels_{name}\n" for name in hidden)
+        before = renames + opening[0] + "".join(f"#undef {name}\n" for name in hidden) + opening[1]
         source = f"#include <rtkernels opening>\n#line 1\n{files[unit.name]}\n"
-        headers = {**files, **_SHADOWED, "rtkernels opening": opening}
+        headers = {**files, **_SHADOWED, "rtkernels opening": before}
         try:
             ptx = nvrtc.compile_source(source, unit.name, options, (), headers, guard=nullcontext()).ptx
         except CompileError as error:
-            if not repairs.repair(files, str(error)):
-                raise _explained(unit, str(error)) from None
+            clashes = repairs.clashing_names(str(error)) - hidden
+            hidden |= clashes
+            if not repairs.repair(files, str(error)) and not clashes:
+                raise _explained(unit, str(error), before) from None
         else:
             # NVRTC puts the working folder before each name.
             return re.sub(r'(?m)^(\s*\.file\s+\d+\s+")[^"\n]*?[/\\]\./', r"\1", ptx)
@@ -105,7 +125,7 @@ def compiled(
     texts = {key: zlib.decompress(content).decode() for key, content in stored.items() if content}
     missing = {key: unit for key, unit in zip(keys, units, strict=True) if key not in texts}
 
-    def work(key: str, opening: str) -> str:
+    def work(key: str, opening: tuple[str, str]) -> str:
         # Another process that started at the same time may have got there first.
         if content := caches.load("extensions", key):
             texts[key] = zlib.decompress(content).decode()

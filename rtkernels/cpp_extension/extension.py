@@ -21,7 +21,7 @@ from rtkernels.cpp_extension import gpu, guises, wire
 from rtkernels.cpp_extension.held import EXPOSED, Held, Mismatch
 from rtkernels.cpp_extension.launches import Launcher
 from rtkernels.cpp_extension.memory import Memory, words_at
-from rtkernels.runtime import ptx, route
+from rtkernels.runtime import emulator, ptx
 
 Service = TypeVar("Service", bound=Callable[..., Any])
 SERVICES: dict[str, Callable[..., Any]] = {}
@@ -133,7 +133,7 @@ class Extension:
         shared, held = self.wire.shared, self.held
         failed: list[guises.Attempt] = []
         # Whoever asks for the emulator wants the kernels checked, and not a CPU path.
-        wants_kernels = route.current.route.startswith("emulator") or guises.KERNELS_FIRST
+        wants_kernels = emulator.is_wanted() or guises.KERNELS_FIRST
         guise: int | None = function.guise or (guises.ALL_CUDA if wants_kernels else guises.TRUTH)
         while guise is not None:
             if kept := [*held.records]:

@@ -18,7 +18,7 @@ _EMPTY = """
     vector_functions.h driver_types.h device_atomic_functions.h math_functions.h cuda_profiler_api.h
     cublas_v2.h cublas.h cusparse.h cusolverDn.h curand.h
     Python.h unistd.h windows.h Windows.h malloc.h memory.h stdarg.h ctype.h errno.h fcntl.h signal.h
-    pthread.h cstdarg cctype cerrno fstream istream filesystem thread future condition_variable random list
+    pthread.h cstdarg cctype cerrno fstream istream filesystem thread future condition_variable list
     valarray bitset typeinfo typeindex locale regex any variant execution
 """
 _STAND_INS = {
@@ -34,11 +34,14 @@ _WITH_TORCH = {
     "map": r"(unordered_)?(map|set|multiset)",
     "queue": r"(priority_)?queue|deque|stack",
     "chrono": "chrono",
+    "random": "mt19937|default_random_engine|random_device",
     "mutex": "mutex|once_flag",
     "atomic": "atomic",
     "complex": "complex",
     TORCH: "",
     "rtkernels/torch/complex.h": r"complex|AT_DISPATCH_\w*COMPLEX\w*",
+    "rtkernels/torch/tensor_info.h": "(get)?TensorInfo|canUse32BitIndexMath|GET_BLOCKS|CUDA_KERNEL_LOOP",
+    "rtkernels/torch/blas.h": r"cublas[A-Z]\w*|THCudaBlas_\w+|getCurrentCUDABlasHandle",
     "rtkernels/torch/pybind.h": "py|pybind11|PYBIND11_MODULE",
     "rtkernels/torch/pybind_arrays.h": "array_t",
     "rtkernels/torch/autograd.h": "autograd|IValue",

@@ -12,7 +12,7 @@ import torch
 from rtkernels.cpp_extension import gpu, names, wire
 from rtkernels.cpp_extension.held import EXPOSED
 from rtkernels.cpp_extension.memory import words_at
-from rtkernels.runtime import emulator, ptx, route
+from rtkernels.runtime import emulator, ptx
 
 _MOST_THREADS, _MOST_THREADS_IN_Z, _MOST_BLOCKS_IN_X, _MOST_BLOCKS_IN_Y_OR_Z = 1024, 64, 2**31 - 1, 65535
 
@@ -76,7 +76,7 @@ class Launcher:
         regions = [each.region for each in self._held.records.values() if each.region and each.words[EXPOSED]]
         regions += [each.region for each in self._memory.for_kernels.values()]
         launch = symbol, shape[:3], shape[3:6], shape[6], parameters, regions
-        if route.current.route.startswith("emulator"):
+        if emulator.is_wanted():
             with emulator.checks_for(name) as checks:
                 self._program.launch(*launch, checks=checks, label=name)
             return

@@ -15,6 +15,12 @@ ERROR = re.compile(r"^(.+)\((\d+)\): (?:catastrophic )?error(?: #[\w-]+)?: (.*)"
 _HIDDEN = re.compile(rf"{NOT_CODE}|\\(?=\n)")
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:.*\\\n)*.*", re.MULTILINE)
 _MENDED = re.compile(r"rtkernels::(?!Throw)|array_of_")
+_OUR_HEADER = re.compile(r"line \d+ of [^\n]*include[/\\](?:rtkernels|ATen|time\.h|string\.h)")
+_CLASH = re.compile(
+    r"error: (?=.*(?:already been|redeclaration|incompatible with|more than one instance of overloaded))"
+    r'[^"\n]*"(?:[^"(]* )?(\w+)["(]'
+)
+_LINE_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*line\b", re.MULTILINE)
 _STORAGE = re.compile(r"\b(?:static|thread_local|inline|extern)\b\s*")
 _ARRAY = re.compile(
     r"(\w+)\s*\[((?:[^\[\]]|\[[^\[\]]*\])+)\]((?:\s*\[[^\[\]]+\])*)(\s*=\s*\{[\s0.f]*\})?\s*(?=[,;])"
@@ -123,7 +129,7 @@ def repair(files: dict[str, str], log: str) -> bool:
     edits: dict[tuple[str, int], tuple[int, str]] = {}
     for name, number, message in ERROR.findall(log):
         mend = next((each for start, each in _REPAIRS.items() if message.startswith(start)), None)
-        if not mend or name not in files:
+        if not mend or name not in files or _LINE_DIRECTIVE.search(files[name]):
             continue
         lines = files[name].split("\n")
         line, position = lines[int(number) - 1], sum(len(each) + 1 for each in lines[: int(number) - 1])
@@ -143,6 +149,12 @@ def repair(files: dict[str, str], log: str) -> bool:
     for (name, start), (end, new) in sorted(edits.items(), reverse=True):
         files[name] = files[name][:start] + new + _with_sizes(new, files[name][end:])
     return bool(edits)
+
+
+def clashing_names(log: str) -> set[str]:
+    """Our headers declare all of torch at once, so a source may define a name of theirs for itself."""
+    errors = re.split(r"\n\n(?=\S)", log)
+    return {found[1] for each in errors if _OUR_HEADER.search(each) and (found := _CLASH.search(each))}
 
 
 def _with_sizes(statement: str, rest: str) -> str:

@@ -38,6 +38,7 @@ class Unit:
     flags: Flags
     files: dict[str, str] = field(default_factory=dict)
     included: set[str] = field(default_factory=set)  # our headers
+    first_includes: str = ""  # the lines for the flag -include
 
     @property
     def name(self) -> str:
@@ -70,7 +71,7 @@ class _Reader:
         if is_macro and not re.search(r"\.(h|hpp|cuh|inl|cu)$", name):
             return found[0]
         for place in [folder] * (found[3] == '"') + (self._folders if own is None else []):
-            if os.path.isfile(path := os.path.normpath(os.path.join(place, name))):
+            if os.path.isfile(path := os.path.abspath(os.path.join(place, name))):
                 paths.append(path)
                 return f'{start}"{self._name(path)}"'
         if own is not None and not is_macro:
@@ -90,11 +91,10 @@ class _Reader:
         return self._read[path]
 
     def unit(self, source: str) -> Unit:
-        unit, (text, paths, ours) = Unit(self._root, self._flags), self._file(source)
+        unit, (text, paths, ours) = Unit("" if self._texts else self._root, self._flags), self._file(source)
         paths, unit.included = [*paths], {*ours}
-        if first := "".join(f'#include "{name}"\n' for name in self._flags.first_includes):
-            first = _INCLUDE.sub(partial(self._redirect, os.getcwd(), paths, unit.included), first)
-            text = f"{first}#line 1\n{text}"
+        first = "".join(f'#include "{name}"\n' for name in self._flags.first_includes)
+        unit.first_includes = _INCLUDE.sub(partial(self._redirect, ".", paths, unit.included), first)
         unit.files[self._name(source)] = text
         for path in paths:  # which grows
             if (name := self._name(path)) not in unit.files:

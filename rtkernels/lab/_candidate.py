@@ -10,6 +10,7 @@ from typing import Any
 
 import rtkernels
 from rtkernels.lab._function import Function
+from rtkernels.lab._host_code import giving_what_it_writes, is_of_an_extension
 from rtkernels.lab._inputs import UsersCase, built_in_name
 from rtkernels.lab._kernel import Kernel
 from rtkernels.lab._scope import Scope
@@ -31,6 +32,7 @@ class Candidate:
 
     Attributes:
         scope: the variant or sampler, if it is one.
+        is_host_function: it is an extension's, so it has no gradients and may write to its arguments.
         ours: it runs through a built-in operator, so it takes every form of that operator.
         operator: the public function whose signature it has, or empty. `like` is the last resort.
         records: those of the operators that it can be tried on.
@@ -43,6 +45,9 @@ class Candidate:
         self.scope = owner if isinstance(owner, Scope) else None
         if self.scope is None and not callable(given):
             raise TypeError(f"got a {type(given).__name__}; expected a variant, a sampler or a function")
+        self.is_host_function = is_of_an_extension(given)
+        if self.is_host_function:
+            given, reference = giving_what_it_writes(given), reference and giving_what_it_writes(reference)
         self.given, self.reference = given, reference
         self.name: str = self.scope.name if self.scope else getattr(given, "__name__", type(given).__name__)
         if isinstance(owner, type) and self.name == "apply":  # of an autograd.Function
@@ -98,4 +103,4 @@ class Candidate:
             call = record_of(call.function).call(call.function, *call.args, **kept)
         wanted = self.given._gradient_positions if isinstance(self.given, Function) else call.differentiable
         wanted = tuple(key for key in wanted if all(map(is_inexact, call.tensors([key]))))
-        return replace(call, differentiable=wanted if gradients else ())
+        return replace(call, differentiable=wanted if gradients and not self.is_host_function else ())

@@ -1,7 +1,7 @@
 """Lets a `%%cuda` cell use what other cells declared, much as a Python cell can.
 
 A cell is cut into its declarations. Defining a name again replaces the earlier definitions, and a cell gets
-only those that it mentions, directly or through others. Kernels themselves are not shared.
+only those that it mentions, directly or through others. Kernels and host functions are not shared.
 """
 
 from __future__ import annotations
@@ -15,6 +15,9 @@ from rtkernels.lab._program import FILE
 from rtkernels.lab._tokens import CLOSING, OPENING, TOKEN, angle_depths, items
 
 _TAGS = ("struct", "class", "union", "enum")
+_OF_THE_HOST = re.compile(
+    r"\b(?:at|torch)::Tensor\b|<<<|\bPYBIND11_MODULE\b|\bTORCH_(?:LIBRARY|CHECK)|\bAT_DISPATCH"
+)
 _NOT_NAMES = ("__launch_bounds__", "__align__", "__attribute__", "alignas", "decltype", "static_assert")
 
 
@@ -32,6 +35,12 @@ class _Piece:
     @property
     def is_kernel(self) -> bool:
         return "__global__" in self.mentions and not self.defines
+
+    @property
+    def is_host_code(self) -> bool:
+        """It works with torch's tensors, launches a kernel, or binds functions for Python."""
+        code = TOKEN.sub(lambda token: " " if token["comment"] or token["directive"] else token[0], self.text)
+        return not self.mentions & {"__global__", "__device__"} and bool(_OF_THE_HOST.search(code))
 
     @property
     def is_unnamed(self) -> bool:
@@ -148,7 +157,8 @@ class Shared:
         ]
 
     def add(self, cell: Cell) -> None:
-        own = [(cell, piece) for piece in (*cell.definitions, *cell.pieces) if not piece.is_kernel]
+        pieces = *cell.definitions, *cell.pieces
+        own = [(cell, piece) for piece in pieces if not (piece.is_kernel or piece.is_host_code)]
         self._pieces = self._outside(cell) + own
 
     def _needed(self, cell: Cell) -> list[tuple[Cell, _Piece]]:

@@ -84,6 +84,7 @@ def _stages(candidate: Candidate, remarks: list[str], coverage: Coverage) -> lis
     given, stages = candidate.given, []
     is_variant = isinstance(given, Variant)
     has_cuda = given._changes_cuda or not given._cpu_passes if is_variant else candidate.ours
+    is_cuda_only = isinstance(given, Function) or candidate.is_host_function
     if is_variant:
         coverage.expect(given._changes)
     if is_variant and given._cpu_passes:
@@ -96,9 +97,9 @@ def _stages(candidate: Candidate, remarks: list[str], coverage: Coverage) -> lis
         )
         stages.append(_Stage("cpu, bounds checked", "cpu", Candidate(checked, candidate.reference)))
         stages.append(_Stage("cpu", "cpu", candidate, parallel))
-    elif not isinstance(given, Function) and not (is_variant and given._changes_cuda):
+    elif not is_cuda_only and not (is_variant and given._changes_cuda):
         stages.append(_Stage("cpu", "cpu", candidate))
-    if has_cuda or isinstance(given, Function):
+    if has_cuda or is_cuda_only:
         emulator = _status("emulator")
         stages += [_Stage(name, name, candidate) for name in ("emulator", "cuda") if _status(name).works]
         if not stages:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from rtkernels.lab._cells import Cell, Shared
 from rtkernels.lab._display import ipython
+from rtkernels.lab._host_code import host_functions, without_host_code
 from rtkernels.lab._kernel import Kernel
 from rtkernels.lab._program import Program
 from rtkernels.lab._specialisations import NeedsArguments
@@ -21,7 +23,7 @@ class _Defined(NamedTuple):
     cell: Cell
     template_names: list[str]
     source: str  # with what it took from other cells
-    kernels: dict[str, Kernel]
+    kernels: dict[str, Any]  # and host functions
 
 
 def _kernels(cell: Cell, source: str, template_names: list[str]) -> dict[str, Kernel]:
@@ -45,6 +47,16 @@ def _kernels(cell: Cell, source: str, template_names: list[str]) -> dict[str, Ke
     return kernels
 
 
+def _definitions(cell: Cell, source: str, template_names: list[str]) -> dict[str, Any]:
+    if not any(piece.is_host_code for piece in cell.pieces):
+        return _kernels(cell, source, template_names)
+    functions = host_functions(cell, source)
+    # The cell has compiled. Its kernels may yet need more of torch than the lab's own have.
+    with suppress(CompileError, TypeError):
+        return _kernels(cell, without_host_code(source), template_names) | functions
+    return functions
+
+
 class _Magic:
     def __init__(self, shell: Any) -> None:
         self._shell, self._shared = shell, Shared()
@@ -53,12 +65,12 @@ class _Magic:
     def _define(self, cell: Cell, template_names: list[str]) -> _Defined:
         source = self._shared.source_for(cell)
         try:
-            kernels = _kernels(cell, source, template_names)
+            kernels = _definitions(cell, source, template_names)
         except CompileError as error:
             if source == cell.source:
                 raise
             try:  # perhaps it only shares a word with another cell, such as that one's macro N
-                kernels = _kernels(cell, cell.source, template_names)
+                kernels = _definitions(cell, cell.source, template_names)
             except CompileError:
                 raise error from None
         return _Defined(cell, template_names, source, kernels)
@@ -81,8 +93,9 @@ class _Magic:
     def cuda(self, line: str, cell: str) -> None:
         """Compiles the cell, and defines a `lab.Kernel` for each `__global__` function, under its name.
 
-        It may use the functions, types and macros of other such cells. Its own macros, and the arguments of
-        its templates, follow the magic: `%%cuda TILE=32 T=float blur<5>`.
+        A host function that takes tensors or launches kernels becomes a Python function, as in an extension.
+        A cell may use the functions, types and macros of other such cells. Its own macros, and the arguments
+        of its templates, follow the magic: `%%cuda TILE=32 T=float blur<5>`.
         """
         definitions = [word.partition("=") for word in _TEMPLATE_NAME.sub("", line).split()]
         macros = {name: value if equals else 1 for name, equals, value in definitions}

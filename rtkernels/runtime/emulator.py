@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rtkernels.runtime import route
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.errors import KernelFault as KernelFault
 from rtkernels.runtime.launch import CudaKernel
@@ -69,6 +70,11 @@ def _watch(name: str, found: Any) -> Iterator[Any]:
         yield found
     finally:
         setattr(_watching, name, outer)
+
+
+def is_wanted() -> bool:
+    """Whether a launch that this thread makes on the CPU is to be checked."""
+    return _settings.always_checked or route.current.route.startswith("emulator")
 
 
 def dry_run() -> Any:

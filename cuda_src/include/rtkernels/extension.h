@@ -10,4 +10,5 @@
 
 #include <rtkernels/host/c_library.h>
 #include <rtkernels/host/cuda_runtime.h>
+#include <rtkernels/host/dialects.h>
 #include <rtkernels/host/language.h>

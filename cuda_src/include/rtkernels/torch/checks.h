@@ -57,6 +57,7 @@ inline void checkContiguous(CheckedFrom function, const TensorArg& tensor) { che
 #define TORCH_CHECK_LE(a, b) TORCH_CHECK((a) <= (b))
 #define TORCH_CHECK_GT(a, b) TORCH_CHECK((a) > (b))
 #define TORCH_CHECK_GE(a, b) TORCH_CHECK((a) >= (b))
+#define CHECK(holds) TORCH_CHECK(holds)
 #define CHECK_EQ TORCH_CHECK_EQ
 #define CHECK_NE TORCH_CHECK_NE
 #define CHECK_LT TORCH_CHECK_LT

@@ -13,8 +13,15 @@
 #define C10_LIKELY(holds) (holds)
 #define C10_UNLIKELY(holds) (holds)
 #define C10_UNUSED [[maybe_unused]]
+#define C10_NOINLINE __noinline__
 #define C10_EXPORT
+#define C10_IMPORT
 #define TORCH_API
+
+#define CUDA_KERNEL_LOOP_TYPE(i, count, Index)                                                        \
+  for (int64_t wide_##i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; wide_##i < (count);         \
+       wide_##i += int64_t(blockDim.x) * gridDim.x)                                                   \
+    if (Index i = wide_##i; true)
 
 struct THCState;
 inline void* THCudaMalloc(THCState*, size_t n) { return rtkernels::cudart::allocate(n, rtkernels::cudart::ON_DEVICE); }
@@ -71,6 +78,9 @@ inline int device_count() {
   return cudaGetDeviceCount(&count), count;
 }
 inline void set_device(int) {}
+inline cudaError_t SetDevice(int) { return cudaSuccess; }
+inline cudaError_t MaybeSetDevice(int) { return cudaSuccess; }
+inline cudaError_t GetDevice(DeviceIndex* index) { return *index = current_device(), cudaSuccess; }
 inline cudaDeviceProp* getCurrentDeviceProperties() { return rtkernels::cudart::properties(); }
 inline cudaDeviceProp* getDeviceProperties(int) { return rtkernels::cudart::properties(); }
 inline int warp_size() { return 32; }

@@ -82,6 +82,8 @@ struct Device {
   bool is_cuda() const { return type_ == kCUDA; }
   bool is_cpu() const { return type_ == kCPU; }
   bool is_mps() const { return false; }
+  bool is_xpu() const { return false; }
+  bool is_meta() const { return false; }
   std::string str() const;
   // One number holds both. The index is stored plus one, so that a bare DeviceType has none.
   rtkernels::Value to_value() const { return rtkernels::Value(rtkernels::DEVICE, int(type_) + 256 * (index_ + 1)); }
@@ -101,12 +103,14 @@ struct TypeMeta {
   ScalarType type;
   template <class T> static TypeMeta Make() { return {CppTypeToScalarType<T>::value}; }
   template <class T> bool Match() const { return type == CppTypeToScalarType<T>::value; }
+  TypeMeta& operator=(ScalarType other) { return type = other, *this; }
   operator ScalarType() const { return type; }
   ScalarType toScalarType() const { return type; }
   size_t itemsize() const { return elementSize(type); }
   std::string name() const { return toString(type); }
   rtkernels::Value to_value() const { return type; }
 };
+inline TypeMeta scalarTypeToTypeMeta(ScalarType type) { return {type}; }
 inline ScalarType typeMetaToScalarType(TypeMeta meta) { return meta; }
 
 // Each field is -1 until it is set. They cross to Python as one word.
@@ -118,6 +122,8 @@ struct alignas(8) TensorOptions {
   TensorOptions(TypeMeta meta) : dtype_(int8_t(meta.type)) {}
   TensorOptions(Device device) : device_type_(int8_t(device.type_)), device_index_(device.index_) {}
   TensorOptions(DeviceType type) : device_type_(int8_t(type)) {}
+  TensorOptions(DeviceType type, int index) : TensorOptions(Device(type, index)) {}
+  TensorOptions(MemoryFormat format) : format_(int8_t(format)) {}
   TensorOptions(Layout layout) : layout_(int8_t(layout)) {}
   TensorOptions with(int8_t TensorOptions::*field, int value) const {
     TensorOptions changed = *this;

@@ -82,6 +82,9 @@ class Tensor : public rtkernels::Reference {
   bool is_sparse() const { return false; }
   bool is_meta() const { return false; }
   bool is_mps() const { return false; }
+  bool is_xpu() const { return false; }
+  bool is_quantized() const { return false; }
+  bool has_storage() const { return defined(); }
   Layout layout() const { return kStrided; }
   TensorOptions options() const;
   Type type() const { return options(); }
@@ -123,6 +126,7 @@ class Tensor : public rtkernels::Reference {
   bool is_leaf() const { return attribute<bool>("is_leaf"); }
   bool is_variable() const { return true; }
   Tensor data() const { return attribute<Tensor>("data"); }
+  Tensor variable_data() const { return data(); }
   Tensor grad() const { return attribute<Tensor>("grad"); }
   Tensor& requires_grad_(bool on = true) const {
     return rtkernels::ask("call_method", *this, "requires_grad_", on), self();
@@ -190,6 +194,7 @@ struct NoGradGuard : AutoGradMode {
 using AutoDispatchBelowADInplaceOrView = NoGradGuard;
 using AutoDispatchBelowAutograd = NoGradGuard;
 using AutoNonVariableTypeMode = NoGradGuard;
+using InferenceMode = NoGradGuard;
 
 // Host code has one thread.
 template <class F> void parallel_for(int64_t start, int64_t stop, int64_t, const F& f) {
