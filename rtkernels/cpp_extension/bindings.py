@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from rtkernels.arrays.untraced import untraced
 from rtkernels.cpp_extension import wire
 from rtkernels.cpp_extension.extension import Extension, Function, WrongArgument, service
-from rtkernels.torch.private import hidden_from_dynamo
 
 
 def _is_keyword(value: Any) -> bool:
@@ -56,9 +56,11 @@ def _bound(name: str, module: str, overloads: list[Overload]) -> Callable[..., A
     """As in pybind11, an overload that needs no conversion wins over an earlier one that does."""
     call = overloads[0].function.extension.call
 
+    rounds = (False, True) if len(overloads) > 1 else (True,)
+
     def function(*arguments: Any, **keywords: Any) -> Any:
         problems = {}
-        for converts in (False, True) if len(overloads) > 1 else (True,):
+        for converts in rounds:
             for each in overloads:
                 is_complete = len(arguments) == len(each.names) and not keywords
                 if isinstance(given := arguments if is_complete else each.complete(arguments, keywords), str):
@@ -76,7 +78,7 @@ def _bound(name: str, module: str, overloads: list[Overload]) -> Callable[..., A
 
     function.__name__, function.__qualname__, function.__module__ = name, name, module
     vars(function)["overloads"] = overloads
-    return hidden_from_dynamo(function)
+    return untraced(function)
 
 
 def _described(value: Any) -> str:

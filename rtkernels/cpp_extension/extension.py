@@ -130,11 +130,11 @@ class Extension:
             return self._attempts(function, arguments, converts)
 
     def _attempts(self, function: Function, arguments: Sequence[Any], converts: bool) -> Any:
+        """Tries the call under one guise after another. See guises.py."""
         shared, held = self.wire.shared, self.held
         failed: list[guises.Attempt] = []
         # Whoever asks for the emulator wants the kernels checked, and not a CPU path.
-        wants_kernels = emulator.is_wanted() or guises.KERNELS_FIRST
-        guise: int | None = function.guise or (guises.ALL_CUDA if wants_kernels else guises.TRUTH)
+        guise: int | None = function.guise or -(guises.KERNELS_FIRST or emulator.is_wanted())
         while guise is not None:
             if kept := [*held.records]:
                 held.describe_all()  # Python may have resized what an earlier call kept
@@ -143,11 +143,11 @@ class Extension:
             shared[wire.QUESTIONS] = shared[wire.LOCATED_AT] = shared[wire.OPEN_LAUNCHES] = 0
             try:
                 result = self._run(function, arguments, converts, guise)
-                if guise or failed or not self._has_skipped_its_work(function):
+                if guise or self.has_effects or not self._has_skipped_its_work(function):
                     if failed:
                         function.guise = guise
                     return result
-                guise = guises.ALL_CUDA
+                guise = None if failed else guises.ALL_CUDA
             except BaseException as error:
                 attempt = self._attempt(guise, error)
                 self._clean_up(kept)
@@ -189,7 +189,7 @@ class Extension:
         shared = self.wire.shared
         if shared[wire.LOCATED_AT] != shared[wire.QUESTIONS] or not shared[wire.QUESTIONS] or self.gpu != -1:
             return False
-        touched = self.has_effects or any(each.words[EXPOSED] for each in self.held.records.values())
+        touched = any(each.words[EXPOSED] for each in self.held.records.values())
         return not touched and (function.result == "None" or "Tensor" in str(function.result))
 
     def _attempt(self, guise: int, error: BaseException) -> guises.Attempt | None:

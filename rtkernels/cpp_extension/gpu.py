@@ -12,7 +12,6 @@ import torch
 
 from rtkernels.cpp_extension import machine_code
 from rtkernels.runtime import cuda, nvrtc, ptx
-from rtkernels.torch import private
 
 _SHARED_BYTES_UNASKED = 48 << 10
 _MOST_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -20,13 +19,15 @@ _MOST_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _NEWEST_ARCHITECTURE = 90
 
 
+@cache
 def count() -> int:
-    return torch.cuda.device_count() if torch.version.cuda else 0
+    """Asked of torch's C++, since a program that runs on the CPU may have patched `torch.cuda`."""
+    return torch._C._cuda_getDeviceCount() if torch.version.cuda else 0
 
 
 def current() -> int:
     """torch's current GPU, or -1 if there is none."""
-    return private.current_gpu() if count() else -1
+    return torch.cuda.current_device() if count() else -1
 
 
 @cache
@@ -72,6 +73,8 @@ class Modules:
 
     def starter(self, symbol: str, label: str, index: int, parameters: int) -> Callable[..., None]:
         """Gives `start(*grid, *block, shared_bytes)`, for a kernel whose arguments lie at `parameters`."""
+        from rtkernels.torch import private  # late, since the package registers our own operators
+
         driver, (module, context, name) = cuda.load_cupy().cuda.driver, self._module(symbol, index)
         offsets = [offset for offset, _ in self._program.parameters(symbol)]
         table = (ctypes.c_void_p * len(offsets))(*(parameters + offset for offset in offsets))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from functools import cache
 from typing import Any
 
 import torch
@@ -32,6 +33,12 @@ _RECORD_WORDS, _RECORDS_AT_ONCE, _MOST_AXES = 64, 64, 28
 REFERENCES, EXPOSED = 0, 1  # words of a record
 _DESCRIBE = [struct.Struct(f"{5 + 2 * rank}q").pack_into for rank in range(_MOST_AXES + 1)]
 _BYTES_BETWEEN_SWEEPS = 1 << 20
+_new = tuple.__new__  # a third of the time of a NamedTuple's own
+
+
+@cache
+def _name(position: int) -> str:
+    return f"tensor argument {position + 1}" if position >= 0 else "a tensor"
 
 
 class Mismatch(TypeError):
@@ -86,42 +93,33 @@ class Held:
     def describe(self, record: Record) -> bool:
         """Fills in a tensor's record. Gives whether its memory has moved."""
         tensor, before = record.item, record.region
-        try:
-            data, sizes, strides, dtype = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-            number, describe = DTYPE_NUMBERS[dtype], _DESCRIBE[len(sizes)]
-        except (RuntimeError, LookupError):
-            raise Mismatch(f"a dense tensor of a common dtype, with at most {_MOST_AXES} axes") from None
         if tensor.is_cpu:
-            describe(
-                record.words,
-                16,
-                data,
-                number,
-                record.as_cuda,
-                record.as_cuda - 1,
-                len(sizes),
-                *sizes,
-                *strides,
-            )
+            kind, index = record.as_cuda, record.as_cuda - 1
         elif tensor.is_cuda:
-            record.gpu = tensor.get_device()
-            describe(record.words, 16, data, number, 1, record.gpu, len(sizes), *sizes, *strides)
+            kind, index = True, tensor.get_device()
+            record.gpu = index
         else:
             raise Mismatch("a tensor on the CPU or on a CUDA GPU")
-        if (count := tensor.numel()) and not tensor.is_contiguous():
-            count = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-        if count and not data:
-            raise Mismatch("a tensor that has memory")
-        end = data + count * dtype.itemsize
-        if before and before[:2] == (data, end):
-            return False
-        self._forget_region(record)
-        if count:
-            name = f"tensor argument {record.position + 1}" if record.position >= 0 else "a tensor"
-            record.region = Region(data, end, name, True, dtype.itemsize)
-            self._cost += end - data
+        try:
+            data, sizes, strides, dtype = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            rank, span = len(strides), tensor.nbytes
+            _DESCRIBE[rank](record.words, 16, data, DTYPE_NUMBERS[dtype], kind, index, rank, *sizes, *strides)
+        except (RuntimeError, LookupError):
+            raise Mismatch(f"a dense tensor of a common dtype, with at most {_MOST_AXES} axes") from None
+        if not tensor.is_contiguous():
+            span = dtype.itemsize * (1 + sum((n - 1) * step for n, step in zip(sizes, strides, strict=True)))
+        if before:
+            if before[:2] == (data, data + span):
+                return False
+            self._forget_region(record)
+        if span:
+            if not data:
+                raise Mismatch("a tensor that has memory")
+            name = _name(record.position)
+            record.region = region = _new(Region, (data, data + span, name, True, dtype.itemsize, False, 0))
+            self._cost += span
             if record.gpu < 0:
-                self._regions.add(record.region)
+                self._regions.add(region)
         return before is not None
 
     def describe_all(self) -> None:
@@ -143,7 +141,7 @@ class Held:
 
     def sweep(self) -> None:
         """After a call."""
-        for record in [*self.records.values()]:
+        for record in reversed([*self.records.values()]):
             record.position = -1
             if record.words[REFERENCES] <= 0:
                 self.drop(record)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rtkernels.arrays.untraced import untraced
 from rtkernels.cpp_extension import wire
 from rtkernels.cpp_extension.extension import Extension, Function, service
-from rtkernels.torch.private import hidden_from_dynamo
 
 _SCHEMA_TYPES = {"dtype": "ScalarType", "device": "Device", "memory_format": "MemoryFormat", "None": "()"}
 
@@ -67,7 +67,7 @@ def _kernel(function: Function, schema: Any) -> Callable[..., Any]:
     def kernel(*arguments: Any, **keywords: Any) -> Any:
         return function(*arguments, *(keywords.get(*each) for each in parameters[len(arguments) :]))
 
-    return hidden_from_dynamo(kernel)
+    return untraced(kernel)
 
 
 def registrations(extension: Extension) -> Registrations:

@@ -33,7 +33,8 @@ struct DeviceScan {
     using T = std::decay_t<decltype(op(in[0], in[0]))>;
     return store(count, scan<T>(count, reader(in), op), out), cudaSuccess;
   }
-  template <class I, class O, class Op, class T> RTKERNELS_CUB(ExclusiveScan, I in, O out, Op op, T initial, int64_t count) {
+  template <class I, class O, class Op, class T>
+  RTKERNELS_CUB(ExclusiveScan, I in, O out, Op op, T initial, int64_t count) {
     using namespace rtkernels::steps;
     RTKERNELS_SIZE_ONLY;
     using Total = std::decay_t<decltype(op(initial, in[0]))>;
@@ -58,10 +59,12 @@ struct DeviceReduce {
     return Reduce(scratch, bytes, in, out, count, std::plus<>(), rtkernels::steps::Item<O>());
   }
   template <class I, class O> RTKERNELS_CUB(Min, I in, O out, int64_t count) {
-    return Reduce(scratch, bytes, in, out, count, rtkernels::steps::Min(), std::numeric_limits<rtkernels::steps::Item<I>>::max());
+    return Reduce(scratch, bytes, in, out, count, rtkernels::steps::Min(),
+                  std::numeric_limits<rtkernels::steps::Item<I>>::max());
   }
   template <class I, class O> RTKERNELS_CUB(Max, I in, O out, int64_t count) {
-    return Reduce(scratch, bytes, in, out, count, rtkernels::steps::Max(), std::numeric_limits<rtkernels::steps::Item<I>>::lowest());
+    return Reduce(scratch, bytes, in, out, count, rtkernels::steps::Max(),
+                  std::numeric_limits<rtkernels::steps::Item<I>>::lowest());
   }
   template <class K, class U, class V, class O, class N, class Op>
   RTKERNELS_CUB(ReduceByKey, K keys, U unique, V values, O totals, N runs, Op op, int64_t count) {
@@ -77,13 +80,15 @@ struct DeviceRunLengthEncode {
   struct Ones {
     int operator[](int64_t) const { return 1; }
   };
-  template <class K, class U, class O, class N> RTKERNELS_CUB(Encode, K keys, U unique, O lengths, N runs, int64_t count) {
+  template <class K, class U, class O, class N>
+  RTKERNELS_CUB(Encode, K keys, U unique, O lengths, N runs, int64_t count) {
     return DeviceReduce::ReduceByKey(scratch, bytes, keys, unique, Ones(), lengths, runs, std::plus<>(), count);
   }
 };
 
 struct DeviceSelect {
-  template <class I, class O, class N, class Chosen> static cudaError_t choose(I in, O out, N kept, int64_t count, Chosen chosen) {
+  template <class I, class O, class N, class Chosen>
+  static cudaError_t choose(I in, O out, N kept, int64_t count, Chosen chosen) {
     using namespace rtkernels::steps;
     return store(1, select(count, chosen, [=](int64_t i, int64_t place) { out[place] = in[i]; }), kept), cudaSuccess;
   }
@@ -121,8 +126,8 @@ struct DeviceSelect {
     return SortKeys##Descending(scratch, bytes, keys.Current(), keys.Current(), count, low, high);                  \
   }
 struct DeviceRadixSort {
-  template <class K, class V>
-  static cudaError_t sort(bool down, const K* keys, K* sorted, const V* values, V* moved, int64_t count, int low, int high) {
+  template <class K, class V> static cudaError_t sort(bool down, const K* keys, K* sorted, const V* values, V* moved,
+                                                      int64_t count, int low, int high) {
     using namespace rtkernels::steps;
     uint64_t mask = high > low ? ~uint64_t(0) >> (64 - std::min(high - low, 64)) << low : 0, flip = down ? mask : 0;
     auto order = order_of_bits(count, [=](int64_t i) { return (ordered_bits(keys[i]) & mask) ^ flip; });

@@ -126,7 +126,8 @@ Scratch<int64_t> reduce_runs(int64_t count, Continues continues, Get get, Op op,
   auto joined = [op](Run a, Run b) mutable { return b.first >= 0 ? b : Run{a.first, T(op(a.total, b.total))}; };
   auto runs = scan<Run>(count, alone, joined);
   auto is_last = [=](int64_t i) { return i == count - 1 || !continues(i + 1); };
-  return select(count, is_last, [keep, runs = runs.items](int64_t i, int64_t run) { keep(run, runs[i].first, runs[i].total); });
+  return select(count, is_last,
+                [keep, runs = runs.items](int64_t i, int64_t run) { keep(run, runs[i].first, runs[i].total); });
 }
 
 struct Min {

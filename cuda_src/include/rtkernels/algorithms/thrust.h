@@ -53,15 +53,18 @@ template <RTKERNELS_POLICY, class O, class T> void fill(P where, O first, O last
 template <RTKERNELS_POLICY, class O, class T> O fill_n(P where, O first, int64_t count, T item) {
   return rtkernels_thrust::fill(where, first, first + count, item), first + count;
 }
-template <RTKERNELS_POLICY, class O, class T = int64_t> void sequence(P where, O first, O last, T start = 0, T step = 1) {
+template <RTKERNELS_POLICY, class O, class T = int64_t>
+void sequence(P where, O first, O last, T start = 0, T step = 1) {
   tabulate(where, first, last, [=](int64_t i) { return start + step * i; });
 }
 template <RTKERNELS_POLICY, class I, class O, class F> O transform(P where, I first, I last, O out, F f) {
   tabulate(where, out, out + (last - first), [f, in = raw(first)](int64_t i) mutable { return f(in[i]); });
   return out + (last - first);
 }
-template <RTKERNELS_POLICY, class I, class J, class O, class F> O transform(P where, I first, I last, J other, O out, F f) {
-  tabulate(where, out, out + (last - first), [f, a = raw(first), b = raw(other)](int64_t i) mutable { return f(a[i], b[i]); });
+template <RTKERNELS_POLICY, class I, class J, class O, class F>
+O transform(P where, I first, I last, J other, O out, F f) {
+  tabulate(where, out, out + (last - first),
+           [f, a = raw(first), b = raw(other)](int64_t i) mutable { return f(a[i], b[i]); });
   return out + (last - first);
 }
 template <RTKERNELS_POLICY, class I, class O> O copy(P where, I first, I last, O out) {
@@ -75,7 +78,9 @@ template <class I, class O> O copy(I first, I last, O out) {
     return cudaMemcpy(raw(out), staged.data().get(), staged.size() * sizeof(Item<O>)), out + (last - first);
   }
 }
-template <class I, class O> O copy_n(I first, int64_t count, O out) { return rtkernels_thrust::copy(first, first + count, out); }
+template <class I, class O> O copy_n(I first, int64_t count, O out) {
+  return rtkernels_thrust::copy(first, first + count, out);
+}
 template <RTKERNELS_POLICY, class M, class I, class O> O gather(P where, M first, M last, I in, O out) {
   return rtkernels_thrust::transform(where, first, last, out, [in = raw(in)](int64_t i) { return in[i]; });
 }
@@ -83,17 +88,21 @@ template <RTKERNELS_POLICY, class I, class M, class O> void scatter(P where, I f
   each(where, last - first, [in = raw(first), at = raw(places), out = raw(out)](int64_t i) { out[at[i]] = in[i]; });
 }
 
-template <class I, class T = Item<I>, class Op = plus<>> T reduce(Serial, I first, I last, T initial = T(), Op op = {}) {
+template <class I, class T = Item<I>, class Op = plus<>>
+T reduce(Serial, I first, I last, T initial = T(), Op op = {}) {
   return std::accumulate(first, last, initial, op);
 }
-template <class I, class T = Item<I>, class Op = plus<>> T reduce(Device, I first, I last, T initial = T(), Op op = {}) {
+template <class I, class T = Item<I>, class Op = plus<>>
+T reduce(Device, I first, I last, T initial = T(), Op op = {}) {
   return downloaded(steps::reduce<T>(last - first, reader(raw(first)), op, initial).items);
 }
-template <RTKERNELS_POLICY, class I, class F, class T, class Op> T transform_reduce(P where, I first, I last, F f, T initial, Op op) {
+template <RTKERNELS_POLICY, class I, class F, class T, class Op>
+T transform_reduce(P where, I first, I last, F f, T initial, Op op) {
   return reduce(where, make_transform_iterator(first, f), make_transform_iterator(last, f), initial, op);
 }
 template <RTKERNELS_POLICY, class I, class F> ptrdiff_t count_if(P where, I first, I last, F holds) {
-  return transform_reduce(where, first, last, [holds](auto x) mutable { return bool(holds(x)); }, ptrdiff_t(0), plus<>());
+  return transform_reduce(
+      where, first, last, [holds](auto x) mutable { return bool(holds(x)); }, ptrdiff_t(0), plus<>());
 }
 template <RTKERNELS_POLICY, class I, class T> ptrdiff_t count(P where, I first, I last, T item) {
   return rtkernels_thrust::count_if(where, first, last, [item](auto x) { return x == item; });
@@ -102,7 +111,8 @@ template <RTKERNELS_POLICY, class I, class Less = less<>> I min_element(P where,
   auto better = [before, in = raw(first)](int64_t a, int64_t b) mutable {
     return before(in[max(a, b)], in[min(a, b)]) ? max(a, b) : min(a, b);
   };
-  return first + reduce(where, counting_iterator<int64_t>(0), counting_iterator<int64_t>(last - first), int64_t(0), better);
+  return first +
+         reduce(where, counting_iterator<int64_t>(0), counting_iterator<int64_t>(last - first), int64_t(0), better);
 }
 template <RTKERNELS_POLICY, class I, class Less = less<>> I max_element(P where, I first, I last, Less before = {}) {
   return rtkernels_thrust::min_element(where, first, last, [before](auto a, auto b) mutable { return before(b, a); });
@@ -110,22 +120,24 @@ template <RTKERNELS_POLICY, class I, class Less = less<>> I max_element(P where,
 
 RTKERNELS_SERIAL(inclusive_scan, partial_sum)
 template <class I, class O, class Op = plus<>> O inclusive_scan(Device, I first, I last, O out, Op op = {}) {
-  return steps::store(last - first, steps::scan<Item<I>>(last - first, reader(raw(first)), op), raw(out)), out + (last - first);
+  return steps::store(last - first, steps::scan<Item<I>>(last - first, reader(raw(first)), op), raw(out)),
+         out + (last - first);
 }
-template <class I, class O, class T = Item<I>, class Op = plus<>> O exclusive_scan(Serial, I first, I last, O out, T total = T(), Op op = {}) {
+template <class I, class O, class T = Item<I>, class Op = plus<>>
+O exclusive_scan(Serial, I first, I last, O out, T total = T(), Op op = {}) {
   for (; first != last; ++first, ++out) *out = std::exchange(total, op(total, *first));
   return out;
 }
-template <class I, class O, class T = Item<I>, class Op = plus<>> O exclusive_scan(Device, I first, I last, O out, T initial = T(), Op op = {}) {
+template <class I, class O, class T = Item<I>, class Op = plus<>>
+O exclusive_scan(Device, I first, I last, O out, T initial = T(), Op op = {}) {
   int64_t count = last - first;
   return steps::store(count, steps::exclusive_scan<T>(count, reader(raw(first)), op, initial), raw(out)), out + count;
 }
 template <class K, class V, class U, class O, class Same = equal_to<>, class Op = plus<>>
 pair<U, O> reduce_by_key(Device, K first, K last, V values, U unique, O totals, Same same = {}, Op op = {}) {
   auto continues = [same, keys = raw(first)](int64_t i) { return Same(same)(keys[i - 1], keys[i]); };
-  auto keep = [keys = raw(first), unique = raw(unique), totals = raw(totals)](int64_t run, int64_t start, Item<V> total) {
-    unique[run] = keys[start], totals[run] = total;
-  };
+  auto keep = [keys = raw(first), unique = raw(unique), totals = raw(totals)](
+                  int64_t run, int64_t start, Item<V> total) { unique[run] = keys[start], totals[run] = total; };
   int64_t runs = downloaded(steps::reduce_runs<Item<V>>(last - first, continues, reader(raw(values)), op, keep).items);
   return {unique + runs, totals + runs};
 }
@@ -144,12 +156,14 @@ template <class I, class Less = less<>> void sort(Device, I first, I last, Less 
 }
 template <class K, class V, class Less = less<>> void sort_by_key(Device, K first, K last, V values, Less before = {}) {
   auto order = order_of(last - first, raw(first), before);
-  steps::permute(last - first, order, raw(first), raw(first)), steps::permute(last - first, order, raw(values), raw(values));
+  steps::permute(last - first, order, raw(first), raw(first)),
+      steps::permute(last - first, order, raw(values), raw(values));
 }
 // By insertion, which suits the short arrays that a kernel sorts.
 template <class K, class V, class Less = less<>> void sort_by_key(Serial, K keys, K last, V values, Less before = {}) {
   for (ptrdiff_t i = 1; i < last - keys; ++i)
-    for (ptrdiff_t j = i; j > 0 && before(keys[j], keys[j - 1]); --j) swap(keys[j], keys[j - 1]), swap(values[j], values[j - 1]);
+    for (ptrdiff_t j = i; j > 0 && before(keys[j], keys[j - 1]); --j)
+      swap(keys[j], keys[j - 1]), swap(values[j], values[j - 1]);
 }
 
 // `out` may be `in`.
@@ -173,10 +187,13 @@ template <RTKERNELS_POLICY, class I, class T> I remove(P where, I first, I last,
   return rtkernels_thrust::remove_if(where, first, last, [item](auto x) { return x == item; });
 }
 template <class I, class Same = equal_to<>> I unique(Device, I first, I last, Same same = {}) {
-  return compact(first, last - first, first, [same, in = raw(first)](int64_t i) { return !i || !Same(same)(in[i - 1], in[i]); });
+  return compact(first, last - first, first,
+                 [same, in = raw(first)](int64_t i) { return !i || !Same(same)(in[i - 1], in[i]); });
 }
-template <class K, class V, class Same = equal_to<>> pair<K, V> unique_by_key(Device, K first, K last, V values, Same same = {}) {
-  V end = compact(values, last - first, values, [same, in = raw(first)](int64_t i) { return !i || !Same(same)(in[i - 1], in[i]); });
+template <class K, class V, class Same = equal_to<>>
+pair<K, V> unique_by_key(Device, K first, K last, V values, Same same = {}) {
+  V end = compact(values, last - first, values,
+                  [same, in = raw(first)](int64_t i) { return !i || !Same(same)(in[i - 1], in[i]); });
   return {rtkernels_thrust::unique(device, first, last, same), end};
 }
 
@@ -190,16 +207,22 @@ template <class K, class V, class Same = equal_to<>> pair<K, V> unique_by_key(De
     steps::Scratch<int64_t> place(1, [=, a = raw(first), b = raw(last)](int64_t) { return std::name(a, b, item) - a; }); \
     return first + downloaded(place.items);                                                                        \
   }
-RTKERNELS_SEARCH(lower_bound) RTKERNELS_SEARCH(upper_bound)
+RTKERNELS_SEARCH(lower_bound)
+RTKERNELS_SEARCH(upper_bound)
 
-RTKERNELS_ANYWHERE(for_each) RTKERNELS_ANYWHERE(for_each_n) RTKERNELS_ANYWHERE(tabulate) RTKERNELS_ANYWHERE(fill)
-RTKERNELS_ANYWHERE(fill_n) RTKERNELS_ANYWHERE(sequence) RTKERNELS_ANYWHERE(transform) RTKERNELS_ANYWHERE(gather)
-RTKERNELS_ANYWHERE(scatter) RTKERNELS_ANYWHERE(reduce) RTKERNELS_ANYWHERE(transform_reduce) RTKERNELS_ANYWHERE(count)
-RTKERNELS_ANYWHERE(count_if) RTKERNELS_ANYWHERE(min_element) RTKERNELS_ANYWHERE(max_element) RTKERNELS_ANYWHERE(sort)
-RTKERNELS_ANYWHERE(inclusive_scan) RTKERNELS_ANYWHERE(exclusive_scan) RTKERNELS_ANYWHERE(reduce_by_key)
-RTKERNELS_ANYWHERE(sort_by_key) RTKERNELS_ANYWHERE(copy_if) RTKERNELS_ANYWHERE(remove_if) RTKERNELS_ANYWHERE(remove)
-RTKERNELS_ANYWHERE(unique) RTKERNELS_ANYWHERE(unique_by_key) RTKERNELS_ANYWHERE(lower_bound) RTKERNELS_ANYWHERE(upper_bound)
-template <class... A> void stable_sort(A... all) { rtkernels_thrust::sort(all...); }
+    RTKERNELS_ANYWHERE(for_each) RTKERNELS_ANYWHERE(for_each_n) RTKERNELS_ANYWHERE(tabulate) RTKERNELS_ANYWHERE(fill)
+        RTKERNELS_ANYWHERE(fill_n) RTKERNELS_ANYWHERE(sequence) RTKERNELS_ANYWHERE(transform) RTKERNELS_ANYWHERE(gather)
+            RTKERNELS_ANYWHERE(scatter) RTKERNELS_ANYWHERE(reduce) RTKERNELS_ANYWHERE(transform_reduce)
+                RTKERNELS_ANYWHERE(count) RTKERNELS_ANYWHERE(count_if) RTKERNELS_ANYWHERE(min_element)
+                    RTKERNELS_ANYWHERE(max_element) RTKERNELS_ANYWHERE(sort) RTKERNELS_ANYWHERE(inclusive_scan)
+                        RTKERNELS_ANYWHERE(exclusive_scan) RTKERNELS_ANYWHERE(reduce_by_key)
+                            RTKERNELS_ANYWHERE(sort_by_key) RTKERNELS_ANYWHERE(copy_if) RTKERNELS_ANYWHERE(remove_if)
+                                RTKERNELS_ANYWHERE(remove) RTKERNELS_ANYWHERE(unique) RTKERNELS_ANYWHERE(unique_by_key)
+                                    RTKERNELS_ANYWHERE(lower_bound)
+                                        RTKERNELS_ANYWHERE(upper_bound) template <class... A>
+                                        void stable_sort(A... all) {
+  rtkernels_thrust::sort(all...);
+}
 template <class... A> void stable_sort_by_key(A... all) { rtkernels_thrust::sort_by_key(all...); }
 #undef RTKERNELS_ANYWHERE
 #undef RTKERNELS_SERIAL

@@ -5,9 +5,10 @@
 #include <vector>
 
 namespace rtkernels_thrust {
+using std::distance, std::get, std::make_pair, std::make_tuple, std::max, std::min, std::pair, std::swap, std::tie,
+    std::tuple;
 using std::divides, std::equal_to, std::greater, std::greater_equal, std::less, std::less_equal, std::minus;
 using std::multiplies, std::not_equal_to, std::plus;
-using std::distance, std::get, std::make_pair, std::make_tuple, std::max, std::min, std::pair, std::swap, std::tie, std::tuple;
 template <class = void> using minimum = rtkernels::steps::Min;
 template <class = void> using maximum = rtkernels::steps::Max;
 template <class = void> struct identity {
@@ -98,8 +99,12 @@ template <class... I> struct zip_iterator<tuple<I...>> : Iterator<zip_iterator<t
   tuple<Raw<I>...> all;
   zip_iterator(Raw<I>... each) : all(each...) {}
   auto position() const { return get<0>(all); }
-  zip_iterator moved(ptrdiff_t steps) const { return std::apply([=](auto... each) { return zip_iterator(each + steps...); }, all); }
-  auto operator[](ptrdiff_t i) const { return std::apply([=](auto... each) { return tuple<decltype(each[i])...>(each[i]...); }, all); }
+  zip_iterator moved(ptrdiff_t steps) const {
+    return std::apply([=](auto... each) { return zip_iterator(each + steps...); }, all);
+  }
+  auto operator[](ptrdiff_t i) const {
+    return std::apply([=](auto... each) { return tuple<decltype(each[i])...>(each[i]...); }, all);
+  }
 };
 template <class... I> zip_iterator<tuple<I...>> make_zip_iterator(I... each) { return {raw(each)...}; }
 template <class... I> auto make_zip_iterator(tuple<I...> all) {
@@ -140,7 +145,8 @@ template <class T> class device_vector {
   device_reference<T> back() const { return {items_ + size_ - 1}; }
   void clear() { resize(0); }
   __noinline__ void resize(size_t size, T item = T()) {
-    rtkernels::steps::Scratch<T> moved(size, [=, old = items_, kept = size_](size_t i) { return i < kept ? old[i] : item; });
+    rtkernels::steps::Scratch<T> moved(size,
+                                       [=, old = items_, kept = size_](size_t i) { return i < kept ? old[i] : item; });
     std::swap(items_, moved.items), size_ = size;
   }
 };

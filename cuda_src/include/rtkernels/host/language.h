@@ -28,7 +28,9 @@ struct RuntimeArray {
   void* items = nullptr;
   explicit RuntimeArray(size_t length) : length(length) {}
   ~RuntimeArray() { free(items); }
-  template <class T> operator T*() { return (T*)(items = memset(malloc(length * sizeof(T)), 0, bytes = length * sizeof(T))); }
+  template <class T> operator T*() {
+    return (T*)(items = memset(malloc(length * sizeof(T)), 0, bytes = length * sizeof(T)));
+  }
 };
 
 // A function's static variable, made when it is first reached.

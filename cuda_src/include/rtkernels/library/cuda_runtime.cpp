@@ -22,7 +22,8 @@ namespace rtkernels::cudart {
 cudaError_t launch(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes) {
   auto layout = ask<std::vector<int64_t>>("parameter_layout", int64_t(kernel));  // offsets and sizes, in turn
   char* buffer = (char*)__cudaCDP2GetParameterBufferV2((void*)kernel, grid, block, shared_bytes);
-  _Pragma("unroll 1") for (size_t i = 0; i < layout.size(); i += 2) memcpy(buffer + layout[i], arguments[i / 2], layout[i + 1]);
+  _Pragma("unroll 1") for (size_t i = 0; i < layout.size(); i += 2)
+      memcpy(buffer + layout[i], arguments[i / 2], layout[i + 1]);
   return __cudaCDP2LaunchDeviceV2(buffer, 0);
 }
 
@@ -43,7 +44,8 @@ cudaError_t Memcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind, cud
 __noinline__ cudaError_t Memcpy2D(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
                                   size_t height, cudaMemcpyKind, cudaStream_t) {
   if (!width || !height) return cudaSuccess;
-  int64_t target = checked(to, (height - 1) * to_pitch + width), source = checked(from, (height - 1) * from_pitch + width);
+  int64_t target = checked(to, (height - 1) * to_pitch + width),
+          source = checked(from, (height - 1) * from_pitch + width);
   return ask("copy_rows", target, to_pitch, source, from_pitch, width, height), cudaSuccess;
 }
 cudaError_t Memset(void* to, int byte, size_t bytes, cudaStream_t) {

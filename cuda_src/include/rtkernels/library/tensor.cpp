@@ -19,20 +19,28 @@ size_t elementSize(ScalarType type) {
 }
 
 // These messages are put together in Python, since most programs reach them and so would have to translate them.
-[[noreturn]] static __noinline__ void complain(const char* kind, const char* format, Operand a, Operand b = 0, Operand c = 0) {
+[[noreturn]] static __noinline__ void complain(const char* kind, const char* format, Operand a, Operand b = 0,
+                                               Operand c = 0) {
   ask("fail", kind, format, a, b, c), __trap();
 }
-void not_dispatched(const char* name, ScalarType type) { complain("", "\"{}\" not implemented for '{}'", name, toString(type)); }
+void not_dispatched(const char* name, ScalarType type) {
+  complain("", "\"{}\" not implemented for '{}'", name, toString(type));
+}
 
 __noinline__ int64_t maybe_wrap_dim(int64_t axis, int64_t rank) {
   if (axis < -rank || axis >= rank)
-    complain("IndexError", "Dimension out of range (expected to be in range of [{}, {}], but got {})", -rank, rank - 1, axis);
+    complain("IndexError", "Dimension out of range (expected to be in range of [{}, {}], but got {})", -rank, rank - 1,
+             axis);
   return axis < 0 ? axis + rank : axis;
 }
 
-std::string DeviceTypeName(DeviceType type, bool lower) { return type == kCPU ? lower ? "cpu" : "CPU" : lower ? "cuda" : "CUDA"; }
+std::string DeviceTypeName(DeviceType type, bool lower) {
+  return type == kCPU ? lower ? "cpu" : "CPU" : lower ? "cuda" : "CUDA";
+}
 Device::Device(const std::string& name) : Device(ask<Device>("named_device", name)) {}
-std::string Device::str() const { return DeviceTypeName(type_, true) + (has_index() ? ":" + std::to_string(index_) : ""); }
+std::string Device::str() const {
+  return DeviceTypeName(type_, true) + (has_index() ? ":" + std::to_string(index_) : "");
+}
 
 static const Held& asked(const Tensor& tensor) { return ++shared->questions, *tensor.held; }
 int64_t Tensor::dim() const { return asked(*this).dim; }
@@ -62,33 +70,42 @@ __noinline__ bool Tensor::is_contiguous(MemoryFormat format) const {
   return true;
 }
 bool Tensor::is_non_overlapping_and_dense() const { return is_contiguous() || ask<bool>("is_dense", *this); }
-MemoryFormat Tensor::suggest_memory_format(bool exact) const { return ask<MemoryFormat>("suggested_format", *this, exact); }
+MemoryFormat Tensor::suggest_memory_format(bool exact) const {
+  return ask<MemoryFormat>("suggested_format", *this, exact);
+}
 Tensor Tensor::contiguous(MemoryFormat format) const {
   return is_contiguous(format) ? *this : ask<Tensor>("method", "contiguous", *this, format);
 }
 
 void* Tensor::data_ptr() const { return held->exposed = 1, asked(*this).data; }
 __noinline__ void* Tensor::checked_data(ScalarType type, int64_t rank, bool small) const {
-  if (type != scalar_type()) complain("", "expected scalar type {} but found {}", at::toString(type), at::toString(scalar_type()));
+  if (type != scalar_type())
+    complain("", "expected scalar type {} but found {}", at::toString(type), at::toString(scalar_type()));
   if (rank >= 0 && rank != dim()) complain("", "TensorAccessor expected {} dims but tensor has {}", rank, dim());
   if (small && numel() > INT_MAX) complain("", "a tensor of {} elements needs packed_accessor64", numel());
   return data_ptr();
 }
 
 Scalar Tensor::item() const { return ask<Scalar>("call_method", *this, "item"); }
-Tensor Tensor::to(Operand where, Operand a, Operand b, Operand c, Operand d) const { return ask<Tensor>("to", *this, where, a, b, c, d); }
+Tensor Tensor::to(Operand where, Operand a, Operand b, Operand c, Operand d) const {
+  return ask<Tensor>("to", *this, where, a, b, c, d);
+}
 Tensor Tensor::index(Operand indices) const { return ask<Tensor>("index", *this, indices); }
 Tensor& Tensor::index_put_(Operand indices, Operand values, Operand accumulate) const {
   return ask("index_put", *this, indices, values, accumulate), self();
 }
 Tensor arithmetic(const char* name, Operand a, Operand b) { return ask<Tensor>("arithmetic", name, a, b); }
-Tensor tensor(Operand values, const TensorOptions& options) { return ask<Tensor>("tensor_of", values, Operand(options)); }
+Tensor tensor(Operand values, const TensorOptions& options) {
+  return ask<Tensor>("tensor_of", values, Operand(options));
+}
 
 Tensor from_blob(void* data, IntArrayRef sizes, IntArrayRef strides, const TensorOptions& options) {
   int64_t last = 0;
-  for (size_t axis = 0; axis < sizes.size() && last >= 0; ++axis) last = sizes[axis] ? last + (sizes[axis] - 1) * strides[axis] : -1;
+  for (size_t axis = 0; axis < sizes.size() && last >= 0; ++axis)
+    last = sizes[axis] ? last + (sizes[axis] - 1) * strides[axis] : -1;
   int64_t bytes = (last + 1) * options.dtype().itemsize();
-  return ask<Tensor>("from_blob", rtkernels::cudart::checked(data, bytes), bytes, Operand(sizes), Operand(strides), Operand(options));
+  return ask<Tensor>("from_blob", rtkernels::cudart::checked(data, bytes), bytes, Operand(sizes), Operand(strides),
+                     Operand(options));
 }
 Tensor from_blob(void* data, IntArrayRef sizes, const TensorOptions& options) {
   std::vector<int64_t> strides(sizes.size(), 1);

@@ -61,7 +61,9 @@ __noinline__ ostream& ostream::number(const Value& x) {
 }
 ostream& ostream::operator<<(const char* letters) { return write(letters, strlen(letters)); }
 ostream& ostream::operator<<(const void* address) { return *this << rtkernels::formatted("%p", {int64_t(address)}); }
-ostream& ostream::operator<<(bool truth) { return *this << (spells_bools ? truth ? "true" : "false" : truth ? "1" : "0"); }
+ostream& ostream::operator<<(bool truth) {
+  return *this << (spells_bools ? truth ? "true" : "false" : truth ? "1" : "0");
+}
 ostream& operator<<(ostream& stream, __manipulator change) {
   switch (change.what) {
     case __manipulator::NEWLINE: return stream << '\n';

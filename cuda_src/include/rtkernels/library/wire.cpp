@@ -37,7 +37,10 @@ __noinline__ void put_value(const Value& value) {
     if (tag == VALUES) put_value(*(const Value*)item);
     else if (value.third == 8) put_words(tag == INTS ? INT : tag == REALS ? REAL : HELD, *(const int64_t*)item);
     else if (tag == REALS) put_words(REAL, __double_as_longlong(*(const float*)item));
-    else put_words(INT, value.third == 4 ? *(const int*)item : value.third == 2 ? *(const short*)item : *(const uint8_t*)item);
+    else
+      put_words(INT, value.third == 4   ? *(const int*)item
+                     : value.third == 2 ? *(const short*)item
+                                        : *(const uint8_t*)item);
   }
 }
 
@@ -81,7 +84,8 @@ extern "C" __noinline__ void* malloc(size_t bytes) {
     if (!unused) {
       size_t step = size_t(1) << size_class(bytes);
       char* chunk = rtkernels_new_block(CHUNK, step);
-      _Pragma("unroll 1") for (size_t at = HEADER; at < CHUNK; at += step) *(void**)(chunk + at) = std::exchange(unused, chunk + at);
+      _Pragma("unroll 1") for (size_t at = HEADER; at < CHUNK; at += step) * (void**)(chunk + at) =
+          std::exchange(unused, chunk + at);
     }
     block = (char*)std::exchange(unused, *(void**)unused);
   }

@@ -30,7 +30,9 @@ using Variable = Tensor;
 using variable_list = std::vector<Tensor>;
 using tensor_list = variable_list;
 using at::AutoGradMode, at::GradMode;
-inline Tensor make_variable(const Tensor& data, bool requires_grad = false) { return data.data().requires_grad_(requires_grad); }
+inline Tensor make_variable(const Tensor& data, bool requires_grad = false) {
+  return data.data().requires_grad_(requires_grad);
+}
 
 struct AutogradContext {
   pybind11::object context;
@@ -44,7 +46,9 @@ struct AutogradContext {
   } saved_data;
 
   explicit AutogradContext(pybind11::object context) : context(context), saved_data{context.attr("saved_data")} {}
-  void save_for_backward(const variable_list& tensors) { rtkernels::ask("tell_context", context, "save_for_backward", tensors); }
+  void save_for_backward(const variable_list& tensors) {
+    rtkernels::ask("tell_context", context, "save_for_backward", tensors);
+  }
   void mark_dirty(const variable_list& tensors) { rtkernels::ask("tell_context", context, "mark_dirty", tensors); }
   void mark_non_differentiable(const variable_list& tensors) {
     rtkernels::ask("tell_context", context, "mark_non_differentiable", tensors);
@@ -67,7 +71,8 @@ template <class Derived> struct Function {
       return Derived::backward(&own, gradients);
     };
     auto inputs = std::make_tuple(tensors_of(arguments)...);
-    return rtkernels::ask<Result>("apply_function", rtkernels::borrowed(forward), rtkernels::borrowed(backward), inputs);
+    return rtkernels::ask<Result>("apply_function", rtkernels::borrowed(forward), rtkernels::borrowed(backward),
+                                  inputs);
   }
 
  private:

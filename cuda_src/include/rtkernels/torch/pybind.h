@@ -13,7 +13,9 @@ template <class T> T copy_or_move(const T& result) {
 
 // Any type with no caster of its own must have been bound, which Python checks when it first meets one.
 template <class T, class> struct Caster {
-  static void describe() { put_words(TUPLE, 2), put_text(std::is_enum_v<T> ? "enum" : "class"), put_words(INT, identity<T>()); }
+  static void describe() {
+    put_words(TUPLE, 2), put_text(std::is_enum_v<T> ? "enum" : "class"), put_words(INT, identity<T>());
+  }
   static void put_owned(std::shared_ptr<T> owner) {
     if (!owner) return put_word(NONE);
     put_words(INSTANCE, identity<T>()), put_words(int64_t(owner.get()), int64_t(new std::shared_ptr<void>(owner)));
@@ -82,7 +84,9 @@ struct module_ : object {
     return define(*this, "function", name, f, options...), *this;
   }
   accessor doc() const { return attr("__doc__"); }
-  module_ def_submodule(const char* name, const char* = "") { return rtkernels::ask<module_>("submodule", *this, name); }
+  module_ def_submodule(const char* name, const char* = "") {
+    return rtkernels::ask<module_>("submodule", *this, name);
+  }
   static module_ import(const char* name) { return rtkernels::ask<module_>("import_module", name); }
 };
 using module = module_;

@@ -37,10 +37,12 @@ template <class T, int FLAGS = array::forcecast> struct array_t : array {
     object::operator=(rtkernels::ask<object>("as_array", like, type, bool(FLAGS & c_style)));
     tensor = rtkernels::ask<::at::Tensor>("tensor_of_array", object(*this));
   }
-  array_t(const std::vector<ssize_t>& shape, const T* items = nullptr) : array_t(rtkernels::ask<object>("new_array", shape)) {
+  array_t(const std::vector<ssize_t>& shape, const T* items = nullptr)
+      : array_t(rtkernels::ask<object>("new_array", shape)) {
     if (items) memcpy(mutable_data(), items, nbytes());
   }
-  array_t(std::initializer_list<ssize_t> shape, const T* items = nullptr) : array_t(std::vector<ssize_t>(shape), items) {}
+  array_t(std::initializer_list<ssize_t> shape, const T* items = nullptr)
+      : array_t(std::vector<ssize_t>(shape), items) {}
   explicit array_t(ssize_t count = 0, const T* items = nullptr) : array_t({count}, items) {}
 
   ssize_t ndim() const { return tensor.dim(); }
@@ -50,7 +52,9 @@ template <class T, int FLAGS = array::forcecast> struct array_t : array {
   const ssize_t* shape() const { return tensor.sizes().data(); }
   ssize_t shape(ssize_t axis) const { return tensor.size(axis); }
   ssize_t strides(ssize_t axis) const { return tensor.stride(axis) * sizeof(T); }
-  template <ssize_t = -1> unchecked_reference<T> mutable_unchecked() const { return {tensor.data_ptr<T>(), shape(), ndim()}; }
+  template <ssize_t = -1> unchecked_reference<T> mutable_unchecked() const {
+    return {tensor.data_ptr<T>(), shape(), ndim()};
+  }
   template <ssize_t = -1> unchecked_reference<T> unchecked() const { return mutable_unchecked(); }
   template <class... I> T* mutable_data(I... indices) const { return unchecked().mutable_data(indices...); }
   template <class... I> const T* data(I... indices) const { return mutable_data(indices...); }

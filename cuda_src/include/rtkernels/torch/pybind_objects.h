@@ -40,7 +40,9 @@ struct object : rtkernels::Reference {
   template <class T> T cast() const { return rtkernels::ask<T>("cast", *this); }
   accessor attr(const char* name) const;
   template <class Key> accessor operator[](const Key& key) const;
-  template <class... A> object operator()(const A&... all) const { return rtkernels::ask<object>("call", *this, all...); }
+  template <class... A> object operator()(const A&... all) const {
+    return rtkernels::ask<object>("call", *this, all...);
+  }
   template <class T> bool contains(const T& item) const { return builtin<bool>("contains", *this, item); }
   size_t size() const { return builtin<size_t>("len", *this); }
 };

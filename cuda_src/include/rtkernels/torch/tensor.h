@@ -132,7 +132,9 @@ class Tensor : public rtkernels::Reference {
     return rtkernels::ask("call_method", *this, "requires_grad_", on), self();
   }
   Tensor& set_requires_grad(bool on) const { return requires_grad_(on); }
-  void backward(Operand gradient = rtkernels::absent) const { rtkernels::ask("call_method", *this, "backward", gradient); }
+  void backward(Operand gradient = rtkernels::absent) const {
+    rtkernels::ask("call_method", *this, "backward", gradient);
+  }
   template <class Stream> void record_stream(Stream) const {}  // everything is on one stream
 
   RTKERNELS_METHODS

@@ -16,7 +16,8 @@ template <class T, class Index> TensorInfo<T, Index> getTensorInfo(const Tensor&
   TensorInfo<T, Index> info;
   if (tensor.dim() > 25) rtkernels::raise("", "a TensorInfo holds at most 25 axes");
   info.data = tensor.data_ptr<T>(), info.dims = tensor.dim();
-  for (int axis = 0; axis < info.dims; ++axis) info.sizes[axis] = tensor.size(axis), info.strides[axis] = tensor.stride(axis);
+  for (int axis = 0; axis < info.dims; ++axis)
+    info.sizes[axis] = tensor.size(axis), info.strides[axis] = tensor.stride(axis);
   return info;
 }
 
