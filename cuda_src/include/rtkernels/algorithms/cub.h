@@ -5,7 +5,8 @@
 
 #include <limits>
 
-#define RTKERNELS_CUB(name, ...) static cudaError_t name(void* scratch, size_t& bytes, __VA_ARGS__, cudaStream_t = 0, bool = false)
+#define RTKERNELS_CUB(name, ...) \
+  static cudaError_t name(void* scratch, size_t& bytes, __VA_ARGS__, cudaStream_t = 0, bool = false)
 #define RTKERNELS_SIZE_ONLY if (!scratch) return bytes = 1, cudaSuccess
 
 namespace cub {

@@ -14,7 +14,7 @@
 #define __any(holds) __any_sync(__activemask(), holds)
 #define __all(holds) __all_sync(__activemask(), holds)
 #define RTKERNELS_OLD_SHUFFLE(name) \
-  template <class T> T name(T value, int lane, int width = 32) { return name##_sync(__activemask(), value, lane, width); }
+  template <class T> T name(T x, int lane, int width = 32) { return name##_sync(__activemask(), x, lane, width); }
 RTKERNELS_OLD_SHUFFLE(__shfl)
 RTKERNELS_OLD_SHUFFLE(__shfl_up)
 RTKERNELS_OLD_SHUFFLE(__shfl_down)

@@ -22,7 +22,8 @@ namespace rtkernels::cudart {
 cudaError_t launch(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes) {
   auto layout = ask<std::vector<int64_t>>("parameter_layout", int64_t(kernel));  // offsets and sizes, in turn
   char* buffer = (char*)__cudaCDP2GetParameterBufferV2((void*)kernel, grid, block, shared_bytes);
-  _Pragma("unroll 1") for (size_t i = 0; i < layout.size(); i += 2)
+#pragma unroll 1
+  for (size_t i = 0; i < layout.size(); i += 2)
       memcpy(buffer + layout[i], arguments[i / 2], layout[i + 1]);
   return __cudaCDP2LaunchDeviceV2(buffer, 0);
 }
@@ -30,7 +31,8 @@ cudaError_t launch(const void* kernel, dim3 grid, dim3 block, void** arguments, 
 // Python checks tensors and allocations. It does not know the stack or variables, so reading those checks them.
 __noinline__ int64_t checked(const void* pointer, size_t bytes) {
   if (bytes && !ask<bool>("knows_address", int64_t(pointer))) {
-    _Pragma("unroll 1") for (size_t at = 0; at < bytes; at += 16) (void)((const volatile char*)pointer)[at];
+#pragma unroll 1
+    for (size_t at = 0; at < bytes; at += 16) (void)((const volatile char*)pointer)[at];
     (void)((const volatile char*)pointer)[bytes - 1];
   }
   return int64_t(pointer);

@@ -54,7 +54,8 @@ Device Tensor::device() const {
 TensorOptions Tensor::options() const { return at::dtype(scalar_type()).device(device()); }
 __noinline__ int64_t Tensor::numel() const {
   int64_t count = 1;
-  _Pragma("unroll 1") for (int64_t length : sizes()) count *= length;
+#pragma unroll 1
+  for (int64_t length : sizes()) count *= length;
   return count;
 }
 
@@ -62,7 +63,8 @@ __noinline__ bool Tensor::is_contiguous(MemoryFormat format) const {
   int64_t rank = dim(), expected = 1;
   bool channels_last = format >= MemoryFormat::ChannelsLast;
   if (channels_last && rank != (format == MemoryFormat::ChannelsLast ? 4 : 5)) return false;
-  _Pragma("unroll 1") for (int64_t step = rank - 1; step >= 0; --step) {
+#pragma unroll 1
+  for (int64_t step = rank - 1; step >= 0; --step) {
     int64_t axis = !channels_last || !step ? step : step == rank - 1 ? 1 : step + 1;
     if (held->shape[axis] != 1 && held->shape[rank + axis] != expected) return !numel();
     expected *= held->shape[axis];

@@ -17,7 +17,8 @@ __noinline__ void string::reserve(size_t capacity) {
 }
 __noinline__ void string::resize(size_t size, char letter) {
   reserve(size);
-  _Pragma("unroll 1") while (size_ < size) text_[size_++] = letter;
+#pragma unroll 1
+  while (size_ < size) text_[size_++] = letter;
   text_[size_ = size] = 0;
 }
 __noinline__ string& string::append(const char* text, size_t length) {
@@ -37,7 +38,8 @@ size_t string::find(const string& part, size_t start) const {
 int string::compare(const string& other) const { return strcmp(c_str(), other.c_str()); }
 size_t hash<string>::operator()(const string& text) const {
   size_t total = 0;
-  _Pragma("unroll 1") for (char letter : text) total = total * 1099511628211ULL + letter;
+#pragma unroll 1
+  for (char letter : text) total = total * 1099511628211ULL + letter;
   return total;
 }
 

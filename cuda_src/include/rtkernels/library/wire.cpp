@@ -16,7 +16,8 @@ __noinline__ void put_words(int64_t first, int64_t second) { put_word(first), pu
 
 __noinline__ void put_text(const char* text, int64_t length) {
   put_words(TEXT, length = length < 0 ? strlen(text) : length);
-  _Pragma("unroll 1") for (int64_t i = 0; i < length; ++i) {
+#pragma unroll 1
+  for (int64_t i = 0; i < length; ++i) {
     if (i % 8 == 0) put_word(0);
     ((char*)&shared->wire[shared->position - 1])[i % 8] = text[i];
   }
@@ -32,7 +33,8 @@ __noinline__ void put_value(const Value& value) {
   }
   if (tag <= ABSENT) return;
   put_words(LIST, value.second);
-  _Pragma("unroll 1") for (int64_t i = 0; i < value.second; ++i) {
+#pragma unroll 1
+  for (int64_t i = 0; i < value.second; ++i) {
     const char* item = (const char*)value.first + i * value.third;
     if (tag == VALUES) put_value(*(const Value*)item);
     else if (value.third == 8) put_words(tag == INTS ? INT : tag == REALS ? REAL : HELD, *(const int64_t*)item);
@@ -84,8 +86,9 @@ extern "C" __noinline__ void* malloc(size_t bytes) {
     if (!unused) {
       size_t step = size_t(1) << size_class(bytes);
       char* chunk = rtkernels_new_block(CHUNK, step);
-      _Pragma("unroll 1") for (size_t at = HEADER; at < CHUNK; at += step) * (void**)(chunk + at) =
-          std::exchange(unused, chunk + at);
+#pragma unroll 1
+      for (size_t at = HEADER; at < CHUNK; at += step)
+        *(void**)(chunk + at) = std::exchange(unused, chunk + at);
     }
     block = (char*)std::exchange(unused, *(void**)unused);
   }

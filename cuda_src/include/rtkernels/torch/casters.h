@@ -16,11 +16,13 @@ template <class T> struct ListCaster {
   static void describe() { describe_as<T>("list"); }
   template <class Items> __noinline__ static void put(const Items& items) {
     put_words(LIST, items.size());
-    _Pragma("unroll 1") for (const T& item : items) rtkernels::put(item);
+#pragma unroll 1
+    for (const T& item : items) rtkernels::put(item);
   }
   __noinline__ static std::vector<T> take() {
     std::vector<T> items;
-    _Pragma("unroll 1") for (int64_t count = take_word(); count--;) items.push_back(rtkernels::take<T>());
+#pragma unroll 1
+    for (int64_t count = take_word(); count--;) items.push_back(rtkernels::take<T>());
     return items;
   }
 };

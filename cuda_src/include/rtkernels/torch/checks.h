@@ -79,7 +79,8 @@ template <class... A> [[noreturn]] void THError(const char* format, A... values)
   rtkernels::raise("", rtkernels::formatted(format, {rtkernels::printable(values)...}).c_str());
 }
 
-#define C10_CUDA_CHECK(call) do { if (cudaError_t(call) != cudaSuccess) AT_ERROR("CUDA error in " #call); } while (false)
+#define C10_CUDA_CHECK(call) \
+  do { if (cudaError_t(call) != cudaSuccess) AT_ERROR("CUDA error in " #call); } while (false)
 #define AT_CUDA_CHECK C10_CUDA_CHECK
 #define THCudaCheck C10_CUDA_CHECK
 #define C10_CUDA_KERNEL_LAUNCH_CHECK() (void)0
