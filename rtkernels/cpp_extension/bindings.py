@@ -217,6 +217,11 @@ def builtin(extension: Extension, name: str, *arguments: Any) -> Any:
 
 
 @service
+def functional(_: Extension, name: str, arguments: list[Any], keywords: dict[str, Any], *tensors: Any) -> Any:
+    return getattr(torch.nn.functional, name)(*tensors, *arguments, **keywords)
+
+
+@service
 def attribute(_: Extension, owner: Any, name: str) -> Any:
     return getattr(owner, name)
 

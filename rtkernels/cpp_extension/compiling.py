@@ -19,6 +19,7 @@ from rtkernels.runtime import caches, forks, nvrtc
 from rtkernels.runtime.errors import CompileError, Unsupported
 from rtkernels.runtime.toolkit import OWN_HEADERS
 
+START = "rtkernels_begin"  # of each file that has something to do when the extension loads
 _OPTIONS = ("-default-device", "-rdc=true", "-lineinfo", "-w", "-DRTKERNELS_EXTENSION")
 _MOST_COMPILERS = 8  # each may take a gigabyte
 _SHADOWED = {"cuda/std/cstdint": "#include <rtkernels/host/cstdint.h>"}
@@ -27,7 +28,7 @@ _OUR_NAME_FOR_A_FILE = re.compile(r'(?<![\w./])\./[^\s("]+')
 _THEIRS = r"at|c10|torch|std|cub|thrust|py|pybind11|caffe2"
 _LACKING = (
     rf'(?:namespace|class) "((?:{_THEIRS})\b[^"]*)" has no member (?:class |template )?"(\w+)"',
-    r'identifier "()((?:cu[A-Zdbsfr]|AT_|C10_|TORCH_|THC|PYBIND11_|Py[A-Z_])\w*)" is undefined',
+    r'identifier "()((?:cu[A-Zdbsfr]|AT_|C10_|TORCH_|TH[A-Z]|PYBIND11_|Py[A-Z_])\w*)" is undefined',
     r'(?:cannot|could not) open source file "()([^"]+)"',
 )
 
@@ -86,6 +87,14 @@ def _explained(unit: Unit, log: str, opening: str) -> CompileError:
     return CompileError(log)
 
 
+def _with_one_start(ptx: str) -> str:
+    """Adds a function that calls all of RTKERNELS_AT_START's. Translating each by itself would be slow."""
+    starts = dict.fromkeys(re.findall(r"(?m)^\.func (\S*rtkernels_start_[\w$]*)\(\)\s*\{", ptx))
+    calls = "".join(f"call.uni {name}, ();\n" for name in starts)
+    code, mark, notes = ptx.partition("\t.file")
+    return f"{code}.func {START}()\n{{\n{calls}ret;\n}}\n{mark}{notes}" if starts else ptx
+
+
 def _compile(unit: Unit, opening: tuple[str, str], architecture: int) -> str:
     files = {name: sources.reworded(text, unit.flags.is_cuda) for name, text in unit.files.items()}
     options = [*_OPTIONS, *unit.flags.options, f"-arch=compute_{architecture}"]
@@ -104,7 +113,7 @@ def _compile(unit: Unit, opening: tuple[str, str], architecture: int) -> str:
                 raise _explained(unit, str(error), before) from None
         else:
             # NVRTC puts the working folder before each name.
-            return re.sub(r'(?m)^(\s*\.file\s+\d+\s+")[^"\n]*?[/\\]\./', r"\1", ptx)
+            return re.sub(r'(?m)^(\s*\.file\s+\d+\s+")[^"\n]*?[/\\]\./', r"\1", _with_one_start(ptx))
 
 
 def library() -> list[Unit]:

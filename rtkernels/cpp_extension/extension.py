@@ -17,7 +17,7 @@ from typing import Any, TextIO, TypeVar
 
 import torch
 
-from rtkernels.cpp_extension import gpu, guises, wire
+from rtkernels.cpp_extension import compiling, gpu, guises, wire
 from rtkernels.cpp_extension.held import EXPOSED, Held, Mismatch
 from rtkernels.cpp_extension.launches import Launcher
 from rtkernels.cpp_extension.memory import Memory, words_at
@@ -93,7 +93,7 @@ class Extension:
         self.program.call("rtkernels_connect", ctypes.addressof(shared), self.memory.regions)
         with self.lock:
             for name in self.program.functions:
-                if "rtkernels_start_" in name:
+                if name.partition(".")[0] == compiling.START:
                     self.gpu, self._depth = None, 1
                     self.program.call(
                         name, ctypes.addressof(shared), self.memory.regions, self.module.__name__

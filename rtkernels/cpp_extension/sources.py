@@ -24,7 +24,7 @@ NOT_CODE = (
 )
 _REWORDED = re.compile(
     rf"{NOT_CODE}|\b(?P<word>throw\b(?!\s*\(\s*\))(?P<again>(?=\s*;))?|catch\s*\((?P<caught>[^()]*)\)"
-    r"|(?:try|thrust|__CUDACC_RTC__|__CUDACC__|__CUDA_ARCH__)\b)"
+    r"|(?:try|thrust|__ballot|__any|__all|__CUDACC_RTC__|__CUDACC__|__CUDA_ARCH__)\b)"
 )
 THRUST = "rtkernels_thrust"  # CUB's own headers declare parts of the real one
 _KINDS = {".cu": True, ".cpp": False, ".cc": False, ".cxx": False, ".c": False, ".c++": False}
@@ -133,6 +133,8 @@ def reworded(text: str, is_cuda: bool) -> str:
                 f" if ({' '.join(found['caught'].split())} = rtkernels::Uncaught(); true)" if is_named else ""
             )
             return f"if (false){bound}{lines}"
+        if word in ("__ballot", "__any", "__all"):
+            return f"rtkernels{word}"
         # NVRTC defines these three for every file, and a source must see what nvcc or g++ would define.
         if word.startswith("__"):
             return word if is_cuda and word != "__CUDACC_RTC__" else f"{word}UNSET"

@@ -20,10 +20,24 @@ def test_operators(host, place):
     torch.testing.assert_close(host.operators(x), expected)
 
 
-def test_operators_record_gradients(host):
+def test_autograd_sees_the_operators(host):
     x = torch.randn(3, 4, dtype=torch.double, requires_grad=True)
     with pytest.raises(RuntimeError, match="don't support automatic differentiation"):
         host.operators(x)
+
+
+def test_functional_and_cublas(host, place):
+    a, b = torch.randn(3, 4, device=place), torch.randn(2, 4, device=place)
+    assert torch.equal(host.padded(a), torch.nn.functional.pad(a, (1, 2), value=7))
+    torch.testing.assert_close(host.product(a, b), b @ a.T)
+
+
+def test_a_name_of_the_source_wins_over_ours(host):
+    assert host.own_helper() == -1
+
+
+def test_the_mersenne_twister_is_the_standards(host):
+    assert host.ten_thousandth_number() == 4123659995
 
 
 def test_layouts(host):

@@ -21,6 +21,29 @@ std::vector<Tensor> operators(Tensor x) {
           torch::full({}, x[2][3].item<float>() + y.dim()), torch::tensor({1, 2}), x.split(2)[1].clamp({}, 0.5)};
 }
 
+Tensor padded(Tensor x) {
+  namespace F = torch::nn::functional;
+  return F::pad(x, F::PadFuncOptions({1, 2}).mode(torch::kConstant).value(7));
+}
+
+Tensor product(Tensor a, Tensor b) {
+  int m = a.size(0), n = b.size(0), k = a.size(1);
+  float one = 1, zero = 0;
+  Tensor c = a.new_empty({n, m});
+  cublasSgemm(at::cuda::getCurrentCUDABlasHandle(), CUBLAS_OP_T, CUBLAS_OP_N, m, n, k, &one, a.data_ptr<float>(), k,
+              b.data_ptr<float>(), k, &zero, c.data_ptr<float>(), m);
+  return c;
+}
+
+// Our headers have this name too.
+template <class T> T THCCeilDiv(T a, T b) { return -1; }
+
+uint32_t ten_thousandth_number() {
+  std::mt19937 engine;
+  for (int i = 1; i < 10000; ++i) engine();
+  return engine();
+}
+
 std::tuple<bool, bool, int64_t, std::vector<int64_t>> layout(Tensor x) {
   return {x.is_contiguous(), x.is_contiguous(at::MemoryFormat::ChannelsLast), x.numel(), x.strides().vec()};
 }
@@ -64,6 +87,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.doc() = "A fixture.";
   m.attr("answer") = 42;
   m.def("operators", operators).def("layout", layout).def("containers", containers).def("text", text);
+  m.def("padded", padded).def("product", product).def("ten_thousandth_number", ten_thousandth_number);
+  m.def("own_helper", [] { return THCCeilDiv(4, 2); });
   m.def("kind", [](double) { return "float"; });
   m.def("kind", [](int) { return "int"; });
   m.def("kind", [](std::pair<std::string, std::array<bool, 2>> both) { return both.first; });

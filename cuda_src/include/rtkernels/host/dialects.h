@@ -10,9 +10,10 @@
 #define __builtin_ctzll(bits) (__ffsll(bits) - 1)
 #define __builtin_prefetch(...) (void)0
 
-#define __ballot(holds) __ballot_sync(__activemask(), holds)
-#define __any(holds) __any_sync(__activemask(), holds)
-#define __all(holds) __all_sync(__activemask(), holds)
+// NVRTC declares these three, and then cannot compile them. So a source's own uses are reworded.
+inline unsigned rtkernels__ballot(int holds) { return __ballot_sync(__activemask(), holds); }
+inline int rtkernels__any(int holds) { return __any_sync(__activemask(), holds); }
+inline int rtkernels__all(int holds) { return __all_sync(__activemask(), holds); }
 #define RTKERNELS_OLD_SHUFFLE(name) \
   template <class T> T name(T x, int lane, int width = 32) { return name##_sync(__activemask(), x, lane, width); }
 RTKERNELS_OLD_SHUFFLE(__shfl)

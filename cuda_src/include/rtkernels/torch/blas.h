@@ -67,3 +67,9 @@ inline bool transposes(char letter) { return letter != 'n' && letter != 'N'; }
 RTKERNELS_PRODUCTS(float, S)
 RTKERNELS_PRODUCTS(double, D)
 #undef RTKERNELS_PRODUCTS
+
+// A matrix is viewed where it lies, so the same serve for the CPU.
+#define THFloatBlas_gemm(...) THCudaBlas_Sgemm(nullptr, __VA_ARGS__)
+#define THFloatBlas_gemv(...) THCudaBlas_Sgemv(nullptr, __VA_ARGS__)
+#define THDoubleBlas_gemm(...) THCudaBlas_Dgemm(nullptr, __VA_ARGS__)
+#define THDoubleBlas_gemv(...) THCudaBlas_Dgemv(nullptr, __VA_ARGS__)
