@@ -46,9 +46,8 @@ def call(operator: Operator[Args], arguments: Args) -> Any:
 
 @untraced
 def array_or_integers(name: str, pairs: Any) -> tuple[Any, tuple[int, ...]]:
-    return (
-        (pairs, ()) if isinstance(pairs, np.ndarray) or _is_cupy(pairs) else (None, flat_pairs(name, pairs))
-    )
+    is_array = isinstance(pairs, np.ndarray) or _is_cupy(pairs)
+    return (pairs, ()) if is_array else (None, flat_pairs(name, pairs))
 
 
 @untraced

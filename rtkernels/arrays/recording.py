@@ -7,12 +7,12 @@ example's values, so such a call must take the registered operators or refuse.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from rtkernels.arrays.untraced import Function, run_while_tracing
 
 
+@run_while_tracing
 def is_recording() -> bool:
     """Under `torch.jit.trace`, `torch.export`, `make_fx` or an ONNX exporter; not under `torch.compile`."""
     torch = sys.modules.get("torch")
@@ -23,10 +23,6 @@ def is_recording() -> bool:
         return True
     proxy_mode = getattr(sys.modules.get("torch.fx.experimental.proxy_tensor"), "get_proxy_mode", None)
     return proxy_mode is not None and proxy_mode() is not None
-
-
-# What torch.compiler.assume_constant_result sets: dynamo calls the function instead of tracing it.
-vars(is_recording)["_dynamo_marked_constant"] = True
 
 
 def recordable(function: Function) -> Function:

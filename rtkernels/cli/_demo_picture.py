@@ -29,12 +29,11 @@ def _with_boxes(image: Image.Image, rois: Tensor) -> Image.Image:
 
 def draw(photo: Tensor, rois: Tensor, crops: Tensor, attention: Tensor, gradient: Tensor) -> Image.Image:
     strength = gradient.abs().mean(0, keepdim=True)
+    brightness = (strength / strength.max().clamp(min=1e-12)).sqrt()
     panels = {
         "Rotated boxes": _with_boxes(_image(photo), rois),
         "Deformable attention over the pyramid": _image(attention),
-        "Gradient through crops and attention": _image(
-            (strength / strength.max().clamp(min=1e-12)).sqrt().expand(3, -1, -1)
-        ),
+        "Gradient through crops and attention": _image(brightness.expand(3, -1, -1)),
     }
     column, top = max(photo.shape[2], _LEAST_COLUMN) + _MARGIN, 2 * _CAPTION + photo.shape[1]
     page = Image.new("RGB", (3 * column + _MARGIN, top + crops.shape[2] + _MARGIN), "white")

@@ -132,9 +132,8 @@ def run(args: argparse.Namespace) -> int:
     scene = _Scene(photo)
     found, expected = scene.run(photo), _by_reference(scene.run, photo.double())
     errors = {name: relative_error(found[name], expected[name]) for name in found}
-    print(
-        "Difference from the float64 reference:", ", ".join(f"{name} {e:.0e}" for name, e in errors.items())
-    )
+    differences = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
+    print(f"Difference from the float64 reference: {differences}")
 
     _race("Rotated RoIAlign", scene.crop, "plain PyTorch", partial(_by_reference, scene.crop), photo)
     by_grid_sample = partial(scene.attend, function=grid_sample_attention)

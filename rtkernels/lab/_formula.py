@@ -63,9 +63,8 @@ class _Walk:
 
     def _holds(self, condition: Any) -> Any:
         if condition.is_Relational:
-            return self.ops.infix(
-                condition.rel_op, *map(_Walk(self.ops, self.ahead, self.ahead).value, condition.args)
-            )
+            sides = map(_Walk(self.ops, self.ahead, self.ahead).value, condition.args)
+            return self.ops.infix(condition.rel_op, *sides)
         condition = condition.to_nnf(simplify=False)
         return self._all("&" if type(condition).__name__ == "And" else "|", map(self._holds, condition.args))
 

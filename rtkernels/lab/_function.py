@@ -140,9 +140,8 @@ class Function:
             needs, gives = backward._inputs, backward._outputs
         else:
             needs, gives = _needs(backward), possible
-        _expect_known(
-            "backward", needs, [*(p.name for p in parameters), *(f"grad_{n}" for n in self._outputs)]
-        )
+        offered = [*(p.name for p in parameters), *(f"grad_{name}" for name in self._outputs)]
+        _expect_known("backward", needs, offered)
         _expect_known("backward's output", gives, possible)
         return needs, [name.removeprefix("grad_") for name in gives]
 
@@ -216,9 +215,8 @@ class Function:
             elif label in backward.needs:
                 message = f"the backward of {self.name} gives no grad_{name}" if found else problem
                 like = backward.describe(x)
-                wanted[label] = backward.call(
-                    _NO_GRADIENT, _MissingArgs(incoming[0], tuple(like.shape), like.dtype, message)
-                )
+                missing = _MissingArgs(incoming[0], tuple(like.shape), like.dtype, message)
+                wanted[label] = backward.call(_NO_GRADIENT, missing)
         return wanted
 
     def _number(self, name: str, given: Any) -> Any:
@@ -269,9 +267,8 @@ class Function:
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         """Declares it anew, since an operator belongs to its process."""
         rules = {name: rule for name, (rule, _) in state["_rules"].items()}
-        Function.__init__(
-            self, state["_kernel"], rules, [rule for rule, _ in state["_launch"]], state["_backward"]
-        )
+        launch = [rule for rule, _ in state["_launch"]]
+        Function.__init__(self, state["_kernel"], rules, launch, state["_backward"])
 
     def __deepcopy__(self, memo: Any) -> Function:
         return self  # it never changes, and models that hold one get copied

@@ -20,16 +20,7 @@ from rtkernels.runtime.route import PORTABLE
 
 _FORMULA = "$formula"
 _MOST_BYTES = 16 << 20
-_CONSTANTS = (
-    "Pi",
-    "Exp1",
-    "ImaginaryUnit",
-    "Infinity",
-    "NegativeInfinity",
-    "NaN",
-    "EulerGamma",
-    "GoldenRatio",
-)
+_CONSTANTS = "Pi Exp1 ImaginaryUnit Infinity NegativeInfinity NaN EulerGamma GoldenRatio true false"
 _STRUCTURE = "Add Mul Pow Max Min Tuple And Or Not Xor ITE Eq Ne Lt Le Gt Ge"
 
 
@@ -40,7 +31,7 @@ def _vocabulary() -> tuple[dict[str, Any], dict[str, Any]]:
     classes = [x for x in vars(sympy.functions).values() if isinstance(x, sympy.FunctionClass)]
     classes += [getattr(sympy, name) for name in _STRUCTURE.split()]
     classes.append(sympy.functions.elementary.piecewise.ExprCondPair)
-    constants = {name: getattr(sympy.S, name) for name in (*_CONSTANTS, "true", "false")}
+    constants = {name: getattr(sympy.S, name) for name in _CONSTANTS.split()}
     return {x.__name__: x for x in classes}, constants
 
 

@@ -62,9 +62,8 @@ class Given(UsersCase):
         if self.given.function and (divisible := record_of(self.given.function).divisible):
             axis, positions = divisible
             for half in (0, 1) if self.given.args[positions[0]].shape[axis] > 1 else ():
-                yield replace(
-                    self, given=self.given.map(lambda x, half=half: x.chunk(2, axis)[half], positions)
-                )
+                halved = self.given.map(lambda x, half=half: x.chunk(2, axis)[half], positions)
+                yield replace(self, given=halved)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from rtkernels.lab._autocast import autocast_dtypes
 from rtkernels.lab._compiled import REAL_OF
 from rtkernels.lab._program import Program
 from rtkernels.lab._sources import explained
@@ -26,6 +25,7 @@ from rtkernels.torch.bridge import TorchHost, view
 from rtkernels.verify.calls import listed
 
 _MOST_SHARED_BYTES = 227 << 10  # of any GPU so far
+_MIXED = ("float16", "bfloat16", "float32")  # autocast leaves every other dtype alone
 
 
 def _library(array: Any) -> str | None:
@@ -135,10 +135,18 @@ class Launcher:
         return self  # it never changes, and models that hold one get copied
 
     def _autocast(self, dtypes: Mapping[str, str], device_type: str) -> dict[str, str]:
-        """The dtypes that arrays of these are converted to, by parameter. Empty outside torch's autocast."""
+        """The dtypes that arrays of these are converted to, by parameter. Empty outside torch's autocast.
+
+        A pointer of a fixed type gets that type. Arrays that share a type variable but differ get float32.
+        """
         if device_type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device_type):
             return {}
-        return autocast_dtypes(self._parameters, self._generic, dtypes)
+        wanted = {p.name: p.dtype for p in self._parameters if p.dtype and p.name not in self._generic}
+        for name, variable in self._generic.items():
+            if len({dtypes[x] for x in dtypes if self._generic.get(x) == variable}) > 1:
+                wanted[name] = "float32"
+        mixed = [name for name, dtype in dtypes.items() if dtype in _MIXED and wanted.get(name) in _MIXED]
+        return {name: wanted[name] for name in mixed if wanted[name] != dtypes[name]}
 
     def _default_blocks(self, values: Mapping[str, Any], threads: Any) -> int:
         arrays = [values[name] for name in (*self._written, *self._pointers)]

@@ -48,10 +48,8 @@ def _as_images(image: Any) -> Tensor:
     if pixels.dim() == 3 and pixels.shape[2] in (3, 4) and pixels.shape[0] > 4:
         pixels = pixels.permute(2, 0, 1)
     pixels = pixels[(None,) * (4 - pixels.dim())]
-    pixels = pixels[:, : 3 if pixels.shape[1] >= 3 else 1].float() / (
-        255 if pixels.dtype == torch.uint8 else 1
-    )
-    pixels = pixels.nan_to_num(0, 0, 0)
+    channels, white = 3 if pixels.shape[1] >= 3 else 1, 255 if pixels.dtype == torch.uint8 else 1
+    pixels = (pixels[:, :channels].float() / white).nan_to_num(0, 0, 0)
     low, high = pixels.min(), pixels.max()
     return pixels if low >= 0 and high <= 1 else (pixels - low) / (high - low).clamp(min=1e-30)
 
@@ -158,11 +156,8 @@ def show_points(
     rows, width = math.ceil(len(shapes) / columns), min(5, 11 / columns)
     picture = figure(width * columns, (width * shown.shape[2] / shown.shape[3] + 0.35) * rows + 0.4)
     crowded, area = len(queries) > _MOST_NAMED_QUERIES, 100 / math.sqrt(len(queries))
-    names = (
-        [f"query {q}" for q in queries]
-        if len(queries) > 1
-        else [f"head {h}" for h in range(weights[0].shape[1])]
-    )
+    by_head, heads = len(queries) == 1, weights[0].shape[1]
+    names = [f"head {h}" for h in range(heads)] if by_head else [f"query {q}" for q in queries]
     for level, (height, width) in enumerate(shapes.tolist()):
         axes = picture.add_subplot(rows, columns, level + 1)
         coarse = torch.nn.functional.interpolate(shown, (max(height, 1), max(width, 1)), mode="area")[0]
@@ -177,13 +172,9 @@ def show_points(
                 axes, points, shares, 2 * area, c=by_query, linewidths=0.4 * (shares < 0), **scale
             )
         else:
-            groups = (
-                zip(points, shares, strict=True)
-                if len(queries) > 1
-                else zip(points[0], shares[0], strict=True)
-            )
-            for index, group in enumerate(groups):
-                _scatter(axes, *group, area, color=f"C{index % 10}", linewidths=0.5)
+            for index in range(len(names)):
+                group = (0, index) if by_head else index
+                _scatter(axes, points[group], shares[group], area, color=f"C{index % 10}", linewidths=0.5)
         axes.set(xlim=(0, 1), ylim=(1, 0), aspect=shown.shape[2] / shown.shape[3])
         share = abs(weights[level]).sum() / total
         axes.set_title(f"level {level}: {height}×{width}, {share:.0%} of the weight", fontsize="medium")
@@ -237,18 +228,18 @@ def show_boxes(
     axes.set_xlabel("; ".join(notes))
     for place, row in enumerate(chosen):
         box, colour = [*(rois[row, 1:5] * spatial_scale).tolist(), rois[row, 5].item()], f"C{place % 10}"
-        box[:4] = (
-            [box[0] - 0.5, box[1] - 0.5, *box[2:4]] if aligned else [*box[:2], *(max(n, 1) for n in box[2:4])]
-        )
+        if aligned:
+            box[:2] = box[0] - 0.5, box[1] - 0.5
+        else:
+            box[2:4] = max(box[2], 1), max(box[3], 1)
         counts = [
             bins * (sampling_ratio if sampling_ratio > 0 else max(math.ceil(side / bins), 0))
             for side, bins in ((box[2], bins_across), (box[3], bins_down))
         ]
         if 0 < math.prod(counts) <= _MOST_DOTS:
             u, v = np.meshgrid(*((np.arange(count) + 0.5) / count - 0.5 for count in counts))
-            room = (
-                abs(box[2] * box[3]) / u.size * (72 * heights[0] / images.shape[2]) ** 2
-            )  # in square points
+            points_per_pixel = 72 * heights[0] / images.shape[2]
+            room = abs(box[2] * box[3]) / u.size * points_per_pixel**2
             area = min(9, 1200 / u.size + 1, room / 4)
             axes.scatter(*_box_points(box, u.ravel(), v.ravel(), clockwise), area, "white", linewidths=0)
         x, y = _box_points(box, np.array([-1, 1, 1, -1, -1]) / 2, np.array([-1, -1, 1, 1, -1]) / 2, clockwise)

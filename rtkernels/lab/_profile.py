@@ -66,9 +66,8 @@ class _Fitter:
         self.function, self.mp = function, require("mpmath")
         angles = [self.mp.pi * (node + 0.5) / _NODES for node in range(_NODES)]
         self.cosines = [[self.mp.cos(degree * angle) for angle in angles] for degree in range(_NODES)]
-        self.largest = (
-            float(max(abs(self.at(self.mp.mpf(radius) * (i + 0.37) / 64)) for i in range(64))) or 1.0
-        )
+        probes = [self.mp.mpf(radius) * (i + 0.37) / 64 for i in range(64)]
+        self.largest = float(max(abs(self.at(x)) for x in probes)) or 1.0
         self.count = 0
 
     def at(self, distance: Any) -> Any:
@@ -116,8 +115,9 @@ def _horner(ops: Arithmetic, coefficients: Coefficients, x: Any) -> Any:
 
 
 class Profile(WeightFunction):
-    def __init__(self, expression: Any, distance: Any, radius: float) -> None:
+    def __init__(self, expression: Any, symbols: Sequence[Any], radius: float) -> None:
         super().__init__(radius)
+        (distance,) = symbols
         self._pieces: list[Piece] = []
         nothing: dict[str, Coefficients] = dict.fromkeys(_NEGLIGIBLE, (0.0,))
         with require("mpmath").workdps(_DIGITS):

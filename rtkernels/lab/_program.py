@@ -119,9 +119,8 @@ class Program:
     def find(self, name: str | None) -> Declaration:
         """`name` may leave out namespaces. Without one, the source must have one kernel."""
         wanted = name and name.partition("<")[0].strip()
-        found = [k for k in self.kernels if k.name == wanted] or [
-            k for k in self.kernels if not wanted or k.name.endswith(f"::{wanted}")
-        ]
+        exact = [k for k in self.kernels if k.name == wanted]
+        found = exact or [k for k in self.kernels if not wanted or k.name.endswith(f"::{wanted}")]
         if len(found) == 1:
             return found[0]
         if len({kernel.name for kernel in found}) == 1:

@@ -120,13 +120,11 @@ class Results(Tabular):
             "atomics": ("atomics", "{:,}"),
             "bank conflicts": ("bank_conflicts", "{:,}"),
         }
-        figures = {
-            heading: [
-                "" if getattr(row, name) is None else form.format(getattr(row, name)) for row in self.rows
-            ]
-            for heading, (name, form) in columns.items()
-        }
-        figures = {heading: cells for heading, cells in figures.items() if any(cells)}
+        figures = {}
+        for heading, (name, form) in columns.items():
+            numbers = [getattr(row, name) for row in self.rows]
+            if any(x is not None for x in numbers):
+                figures[heading] = ["" if x is None else form.format(x) for x in numbers]
         verdicts = [row._verdict() for row in self.rows]
         names = [row.workload for row in self.rows], [row.name for row in self.rows]
         notes = list(dict.fromkeys(f"{row.name}: {row.problem}" for row in self.rows if row.problem))
@@ -141,9 +139,8 @@ class Results(Tabular):
         timed = any(row.milliseconds for row in self.rows)
         workloads = list(dict.fromkeys(row.workload for row in self.rows))
         picture = figure(8, 0.3 * len(self.rows) + 0.75 * len(workloads) + 0.2)
-        for axes, workload in zip(
-            picture.subplots(len(workloads), squeeze=False).flat, workloads, strict=True
-        ):
+        panels = picture.subplots(len(workloads), squeeze=False).flat
+        for axes, workload in zip(panels, workloads, strict=True):
             rows = [row for row in self.rows if row.workload == workload]
             lengths = [(row.milliseconds if timed else row.registers) or 0 for row in rows]
             colours = ["tab:blue" if row.name in self._contenders else "darkgrey" for row in rows]

@@ -74,11 +74,9 @@ class Ruled:
     def launch_shape(self, values: Mapping[str, Any]) -> tuple[Any, Any, Any]:
         """Blocks, threads and shared bytes."""
         blocks, threads, shared_bytes = (_apply(rule, values) for rule in self._launch)
-        return (
-            self.kernel._default_blocks(values, threads) if blocks is None else blocks,
-            threads,
-            shared_bytes,
-        )
+        if blocks is None:
+            blocks = self.kernel._default_blocks(values, threads)
+        return blocks, threads, shared_bytes
 
     def run(self, inputs: Sequence[Any]) -> Arguments:
         """On torch, NumPy or CuPy arrays. The outputs are among the result's `values`."""

@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 import rtkernels
 from rtkernels import _api
 from rtkernels.lab._display import require
-from rtkernels.lab._filter_compiler import WeightFunction
 from rtkernels.lab._formula import Formula
 from rtkernels.lab._profile import Profile
 from rtkernels.lab._scope import Scope
@@ -153,11 +152,8 @@ class Sampler(Scope):
         sympy, symbols = require("sympy"), _symbols(weight)
         expression = _expression(weight, symbols)
         self._radius: float = float(radius)
-        self._profile: WeightFunction = (
-            Formula(expression, symbols, self._radius)
-            if symbols[1:]
-            else Profile(expression, symbols[0], self._radius)
-        )
+        kind = Formula if symbols[1:] else Profile
+        self._profile: Formula | Profile = kind(expression, symbols, self._radius)
         filter = Filter(
             len(self._profile.steps),
             *borders[:2],
@@ -173,8 +169,9 @@ class Sampler(Scope):
         self._arguments: dict[str, Any] = {
             "weight": sympy.Lambda(tuple(symbols), expression),
             "radius": self._radius,
+            "border": borders,
+            "normalize": filter.normalized,
         }
-        self._arguments |= {"border": borders, "normalize": filter.normalized}
         super().__init__(name or own_name, filtered, {}, filter, arguments=self._arguments)
         if filter.parameters:
             self._records = [record_of("sample")]
@@ -241,14 +238,9 @@ class Sampler(Scope):
         points_per_level: Sequence[int] | None = None,
     ) -> Any:
         """`rtkernels.ms_deform_attn` with this filter."""
+        inputs = value, spatial_shapes, sampling_locations, attention_weights
         with self._block():
-            return rtkernels.ms_deform_attn(
-                value,
-                spatial_shapes,
-                sampling_locations,
-                attention_weights,
-                points_per_level=points_per_level,
-            )
+            return rtkernels.ms_deform_attn(*inputs, points_per_level=points_per_level)
 
     def roi_align_rotated(
         self,

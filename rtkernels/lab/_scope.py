@@ -87,19 +87,14 @@ class Scope:
         """Whether a standard case is one that it can run."""
         return True
 
-    def _kernels(self, inputs: Any = None) -> list[CudaKernel]:
-        """The CUDA kernels, forward and backward, that these inputs need."""
-        if inputs is None:
+    def _kernels(self, workloads: Mapping[str, list[Call]] | None = None) -> list[CudaKernel]:
+        """The CUDA kernels, forward and backward, that these workloads need, or else typical ones."""
+        if not workloads:
             calls = [case.call() for record in self._records for case in record.kernels.typical]
         else:
-            workloads = workloads_for(inputs, self._records, next(iter(self._records[0].functions)))
             calls = [call.on("cpu") for workload in workloads.values() for call in workload]
         with route.choose("emulator", self._key):
-            return [
-                kernel
-                for call in calls
-                for kernel in launched_kernels(call, self._bound(call.function), True)
-            ]
+            return [x for call in calls for x in launched_kernels(call, self._bound(call.function), True)]
 
     def resources(self, architecture: int | str | None = None, inputs: Any = None) -> Resources:
         """Each kernel's registers, shared memory, spills and PTX. Needs NVRTC, but no GPU.
@@ -110,16 +105,16 @@ class Scope:
                 float32 with the usual sizes. Given inputs, the emulator also counts each kernel's sectors,
                 atomics and bank conflicts.
         """
-        found = Resources(self._kernels(inputs), architecture, self._edited)
-        if inputs is not None:
-            workloads = workloads_for(inputs, self._records, next(iter(self._records[0].functions)))
-            with route.choose("emulator", self._key), emulator.settings(architecture=found.architecture):
-                for label, calls in workloads.items():
-                    found._add(
-                        count(
-                            label, calls, lambda call: call.on("cpu").runner(True, self._bound(call.function))
-                        )
-                    )
+        function = next(iter(self._records[0].functions))
+        workloads = {} if inputs is None else workloads_for(inputs, self._records, function)
+        found = Resources(self._kernels(workloads), architecture, self._edited)
+
+        def runner(call: Call) -> Callable[[], Any]:
+            return call.on("cpu").runner(True, self._bound(call.function))
+
+        with route.choose("emulator", self._key), emulator.settings(architecture=found.architecture):
+            for label, calls in workloads.items():
+                found._add(count(label, calls, runner))
         return found
 
 

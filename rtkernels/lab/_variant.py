@@ -132,14 +132,7 @@ class Variant(Scope):
         return variant
 
     def _define(
-        self,
-        operator: Any,
-        source: Any,
-        macros: Any,
-        launch: Any,
-        forward: Any,
-        backward: Any,
-        name: str | None,
+        self, operator: Any, source: Any, macros: Any, launch: Any, forward: Any, backward: Any, name: Any
     ) -> None:
         function = built_in_name(operator)
         if function is None:

@@ -17,8 +17,7 @@ def get_onnxruntime_op_path() -> str:
     """The path to pass to `onnxruntime.SessionOptions.register_custom_ops_library`.
 
     A session with it runs the custom nodes of mmcv and mmdeploy, and TensorRT's attention plug-in,
-    on our CPU kernels. The path is valid only
-    in this process and those forked from it.
+    on our CPU kernels. The path is valid only in this process and those forked from it.
 
     Raises:
         RuntimeError: The platform can't do it (it takes Linux with glibc); `convert` works everywhere.

@@ -48,8 +48,7 @@ def _convert_model(model: onnx.ModelProto, form: str, keep_unknown: bool) -> tup
     if count:
         model, opset = _with_usable_opset(model)
         _Rewriter(model, opset, form).rewrite(model.graph, _typed_twin(model).graph, ChainMap())
-        bodies = [model.graph.node, *(function.node for function in model.functions)]
-        used = {node.domain for body in bodies for node in _walk(body)}
+        used = {node.domain for node in _all_nodes(model)}
         for entry in list(model.opset_import):
             if entry.domain not in used and any(entry.domain == domain for domain, _ in _LOWERED):
                 model.opset_import.remove(entry)
@@ -71,8 +70,8 @@ def _walk(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from _walk(graph.node)
 
 
-def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
-    return [model.graph, *(graph for node in _walk(model.graph.node) for graph in _subgraphs(node))]
+def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    return _walk([*model.graph.node, *(node for function in model.functions for node in function.node)])
 
 
 def _lowered(model: onnx.ModelProto, form: str) -> dict[tuple[str, str], CustomNode]:
@@ -102,10 +101,9 @@ def _is_standard(node: onnx.NodeProto) -> bool:
 def _refuse_unknown(model: onnx.ModelProto, form: str) -> None:
     known = {*_lowered(model, form), *((function.domain, function.name) for function in model.functions)}
     unknown: dict[tuple[str, str], str] = {}
-    for body in (model.graph.node, *(function.node for function in model.functions)):
-        for node in _walk(body):
-            if (node.domain, node.op_type) not in known and not _is_standard(node):
-                unknown.setdefault((node.domain, node.op_type), _describe(node))
+    for node in _all_nodes(model):
+        if (node.domain, node.op_type) not in known and not _is_standard(node):
+            unknown.setdefault((node.domain, node.op_type), _describe(node))
     if unknown:
         raise ValueError(
             f"rtkernels knows no standard form of {', '.join(unknown.values())}"
@@ -145,10 +143,10 @@ def _typed_twin(model: onnx.ModelProto) -> onnx.ModelProto:
     twin = _skeleton(model)
     for node in _lowerable(twin, twin.graph.node, "standard"):
         gives_indices = _LOWERED[node.domain, node.op_type].signatures[0][-1] == "int64"
-        node.CopyFrom(
-            helper.make_node("Shape" if gives_indices else "Identity", node.input[:1], node.output[:1])
-        )
-    for graph in _graphs(twin):
+        stand_in = "Shape" if gives_indices else "Identity"
+        node.CopyFrom(helper.make_node(stand_in, node.input[:1], node.output[:1]))
+    inner = [graph for node in _walk(twin.graph.node) for graph in _subgraphs(node)]
+    for graph in (twin.graph, *inner):
         # With shapes unknown, no false clash between them can stop a type from being passed on.
         weights = {tensor.name: tensor.data_type for tensor in graph.initializer}
         del graph.initializer[:]

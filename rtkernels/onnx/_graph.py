@@ -144,12 +144,10 @@ class Value:
             return self.apply("Flatten", axis=axis)
         # The default exporter's optimiser breaks a graph that has two Flatten nodes on one tensor.
         graph, shape = self.graph, self.apply("Shape", dtype="int64")
-        parts = [
-            graph.op("Slice", shape, graph.value([a]), graph.value([b])) for a, b in ((0, axis), (axis, 64))
-        ]
-        return graph.op(
-            "Reshape", self, graph.concat([part.apply("ReduceProd") for part in parts]), allowzero=1
-        )
+        bounds = (0, axis), (axis, 64)
+        parts = [graph.op("Slice", shape, graph.value([start]), graph.value([end])) for start, end in bounds]
+        sizes = graph.concat([part.apply("ReduceProd") for part in parts])
+        return graph.op("Reshape", self, sizes, allowzero=1)
 
     def unsqueeze(self, *axes: int) -> Value:
         return self._along("Unsqueeze", axes)
@@ -194,10 +192,6 @@ class Graph:
             raise ValueError(f"rtkernels needs ONNX opset {OLDEST_OPSET} or later, got {opset}")
         self.opset = opset
         self.form = form
-        self.unrolled = form in (
-            "no-loop",
-            "tensorrt",
-        )  # the latter's Loop stacks no results of varying count
         self._names = (f"{prefix}/{number}" for number in itertools.count())
         self._inputs: dict[str, Value] = {}
         self._declared: dict[str, onnx.ValueInfoProto] = {}

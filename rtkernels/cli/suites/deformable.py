@@ -54,9 +54,8 @@ def _backbone(convolve: Callable[..., Tensor], device: str, training: bool) -> R
 
 def _resnet50(device: str, training: bool) -> Contest:
     operators = {"rtkernels": rtkernels, "torchvision": rows.optional("torchvision.ops")}
-    return Contest(
-        {name: _backbone(x.deform_conv2d, device, training) for name, x in operators.items()}, 1e-2
-    )
+    runs = {name: _backbone(x.deform_conv2d, device, training) for name, x in operators.items()}
+    return Contest(runs, 1e-2)
 
 
 def _by_grid_sample(input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
@@ -64,9 +63,8 @@ def _by_grid_sample(input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
     images, height, width, _ = input.shape
     count = partial(torch.arange, device=input.device)
     pixels = torch.cartesian_prod(count(height), count(width)).flip(1)[:, None, None]
-    points = (
-        pixels + torch.cartesian_prod(count(-1, 2), count(-1, 2)) + offset.view(images, -1, _GROUPS, _TAPS, 2)
-    )
+    taps = torch.cartesian_prod(count(-1, 2), count(-1, 2))
+    points = pixels + taps + offset.view(images, -1, _GROUPS, _TAPS, 2)
     grid = ((2 * points + 1) / input.new_tensor([width, height]) - 1).transpose(1, 2).flatten(0, 1)
     maps = input.permute(0, 3, 1, 2).reshape(-1, _GROUP_CHANNELS, height, width).contiguous()
     weights = mask.view(images, -1, _GROUPS, _TAPS).transpose(1, 2).flatten(0, 1)[:, None]

@@ -100,21 +100,18 @@ def compare(call: Call) -> Contest:
 
 def compare_boxes(call: Call) -> Contest:
     """NMS or IoU: standard nodes in a stock session, beside compiled mmcv where that is installed."""
-    model, arrays = (
-        _export(call, "standard", partial(_first_result, call)),
-        [x.numpy() for x in call.tensors()],
-    )
+
+    def first_result(*inputs: Any) -> Any:
+        return listed(getattr(rtkernels, call.function)(*inputs))[0]
+
+    model, arrays = _export(call, "standard", first_result), [x.numpy() for x in call.tensors()]
     contenders: dict[str, Run] = {
-        "rtkernels, direct call": partial(call.map(Tensor.numpy).run, partial(_first_result, call)),
+        "rtkernels, direct call": partial(call.map(Tensor.numpy).run, first_result),
         "standard ONNX": _runner(model, arrays, native=False, pooled=True),
     }
     if mmcv := compiled_mmcv():
         contenders["mmcv"] = lambda: listed(call.run(getattr(mmcv, call.function)))[0].numpy()
     return Contest(contenders, unpooled={"standard ONNX": _runner(model, arrays, native=False, pooled=False)})
-
-
-def _first_result(call: Call, *args: Any, **kwargs: Any) -> Any:
-    return listed(getattr(rtkernels, call.function)(*args, **kwargs))[0]
 
 
 def _contest(name: str) -> Contest:
@@ -126,7 +123,5 @@ def _contest(name: str) -> Contest:
 def contests(device: str) -> dict[str, Callable[[], Contest]]:
     if device != "cpu" or not (optional("onnx") and optional("onnxruntime")):
         return {}
-    return {
-        f"onnx {name}": partial(_contest, name)
-        for name in ("encoder", "decoder", "rt-detr", "rf-detr", "roi", "nms", "iou")
-    }
+    names = "encoder", "decoder", "rt-detr", "rf-detr", "roi", "nms", "iou"
+    return {f"onnx {name}": partial(_contest, name) for name in names}

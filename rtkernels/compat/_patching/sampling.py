@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rtkernels._api import ms_deform_attn
 from rtkernels.arrays.recording import is_recording
+from rtkernels.arrays.untraced import run_while_tracing
 from rtkernels.onnx._form import current_form
 from rtkernels.runtime import route
 
@@ -103,16 +104,13 @@ def package_of(thing: Any) -> str:
     return str(thing.__module__).partition(".")[0]
 
 
+@run_while_tracing
 def _records_original() -> bool:
     """A trace or an export gets the package's own code, since every converter was tested with that.
 
     It gets our operator when the user has chosen a form, a backend, a sampler or a variant.
     """
     return is_recording() and current_form.get(None) is None and route.current.route == route.DEFAULT
-
-
-# What torch.compiler.assume_constant_result sets: dynamo calls the function instead of tracing it.
-vars(_records_original)["_dynamo_marked_constant"] = True
 
 
 def _is_default(given: object, default: object) -> bool:
@@ -127,11 +125,8 @@ def replacement(function: Any) -> Sampling | None:
     """What takes the place of `function`, or None if that is no sampling function that we can serve."""
     if is_replacement(function):
         return function
-    if isinstance(function, FunctionType) and (
-        ours := _OURS.get((package_of(function), function.__qualname__))
-    ):
-        return _replacement(function, ours)
-    return None
+    ours = isinstance(function, FunctionType) and _OURS.get((package_of(function), function.__qualname__))
+    return _replacement(function, ours) if ours else None
 
 
 @functools.cache

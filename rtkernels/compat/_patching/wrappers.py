@@ -44,9 +44,8 @@ def tracing_methods(wrapper: type) -> dict[str, Callable[..., Any]]:
 def named_parts(model: object, prefix: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
     """The model's layers and whatever holds them, each once, named by the attributes that lead to it."""
     seen = set() if seen is None else seen
-    for name, part in (
-        model.named_modules(prefix=prefix) if isinstance(model, nn.Module) else [(prefix, model)]
-    ):
+    parts = model.named_modules(prefix=prefix) if isinstance(model, nn.Module) else [(prefix, model)]
+    for name, part in parts:
         if id(part) in seen:
             continue
         seen.add(id(part))

@@ -32,17 +32,9 @@ def _level_shapes(args: PlainArgs[Value] | FusedArgs[Value]) -> Value:
 
 def ms_deform_attn(args: PlainArgs[Value], starts: Value | None = None) -> Value:
     """Levels follow one another unless `starts` says where each begins."""
-    value, locations, weights, method = (
-        args.value,
-        args.sampling_locations,
-        args.attention_weights,
-        args.method,
-    )
-    graph, dtype, shapes = (
-        value.graph,
-        working_dtype(value, locations, weights),
-        _level_shapes(args).cast("int64"),
-    )
+    value, locations, weights = args.value, args.sampling_locations, args.attention_weights
+    graph, dtype = value.graph, working_dtype(value, locations, weights)
+    shapes = _level_shapes(args).cast("int64")
     areas = shapes.take(0, axis=1) * shapes.take(1, axis=1)
     if starts is None:
         starts = areas.sums_before()
@@ -53,28 +45,26 @@ def ms_deform_attn(args: PlainArgs[Value], starts: Value | None = None) -> Value
     starts = starts + graph.zero_unless(misfit, "spatial_shapes_do_not_fit_value")
 
     operands = value.cast(dtype), shapes, starts, locations.cast(dtype), weights.cast(dtype)
-    if graph.form in (*CUSTOM_FORMS, "tensorrt") and method == "bilinear":
+    if graph.form in (*CUSTOM_FORMS, "tensorrt") and args.method == "bilinear":
         return _custom_node(*operands, args.points_per_level).cast(value.dtype)
-    if _suits_grid_sample(locations, method) and dtype == "float32":
+    if _suits_grid_sample(locations, args.method) and dtype == "float32":
         return _grid_sample(*operands).cast(value.dtype)
-    return _standard_nodes(*operands, args.points_per_level, method).cast(value.dtype)
+    return _standard_nodes(*operands, args.points_per_level, args.method).cast(value.dtype)
 
 
 def ms_deform_attn_fused(args: FusedArgs[Value]) -> Value:
     reference, offsets, logits = args.reference_points, args.sampling_offsets, args.attention_logits
     graph, dtype = offsets.graph, working_dtype(args.value, reference, offsets, logits)
-    shapes, layout = _level_shapes(args), offsets.example_shape
+    shapes, offsets_shape = _level_shapes(args), offsets.example_shape
     reference, offsets = reference.cast(dtype).unsqueeze(2, 4), offsets.cast(dtype)
     # Points or boxes is settled in the graph, because a traced model doesn't always know its last size.
-    per_box = (
-        reference.take(graph.value([-2, -1]) + reference.size(5), axis=5) * 0.5 / offsets.size(4).cast(dtype)
-    )
+    box_sides = reference.take(graph.value([-2, -1]) + reference.size(5), axis=5)
+    per_box = box_sides * 0.5 / offsets.size(4).cast(dtype)
     per_pixel = 1 / shapes.cast(dtype).take([1, 0], axis=1).unsqueeze(1)
     locations = reference.take([0, 1], axis=5) + offsets * per_box.where(reference.size(5) > 2, per_pixel)
     weights = logits.cast(dtype).apply("Softmax", axis=3).reshape(*(offsets.size(i) for i in range(5)))
-    return ms_deform_attn(
-        PlainArgs(args.value, shapes, (), replace(locations, example_shape=layout), weights)
-    )
+    locations = replace(locations, example_shape=offsets_shape)
+    return ms_deform_attn(PlainArgs(args.value, shapes, (), locations, weights))
 
 
 def _custom_node(
@@ -95,9 +85,8 @@ def _custom_node(
         plugin = {"plugin_version": "2", "plugin_namespace": ""}
         heads = graph.custom_op(TENSORRT_DOMAIN, TENSORRT_OP_TYPE, inputs, [None] * 4, **plugin)
         return heads.reshape(value.size(0), locations.size(1), value.size(2) * value.size(3))
-    return graph.custom_op(
-        "mmdeploy", OP_TYPE, [value, shapes, starts, locations, weights], [None] * 3, im2col_step=64
-    )
+    inputs = [value, shapes, starts, locations, weights]
+    return graph.custom_op("mmdeploy", OP_TYPE, inputs, [None] * 3, im2col_step=64)
 
 
 def _suits_grid_sample(locations: Value, method: str) -> bool:

@@ -209,11 +209,8 @@ def _level_tensors(levels: Any, device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.tensor(levels, device=device), torch.tensor(starts, device=device)
 
 
-def _with_level_tensors(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def peer(value: Tensor, levels: Any, locations: Tensor, weights: Tensor) -> Tensor:
-        return function(value, *_level_tensors(levels, value.device), locations, weights).flatten(2)
-
-    return peer
+def _with_level_tensors(peer: Any, value: Tensor, levels: Any, locations: Tensor, weights: Tensor) -> Tensor:
+    return peer(value, *_level_tensors(levels, value.device), locations, weights).flatten(2)
 
 
 def _extensions(on_gpu: bool) -> dict[str, Callable[..., Tensor]]:
@@ -225,7 +222,7 @@ def _extensions(on_gpu: bool) -> dict[str, Callable[..., Tensor]]:
         found["mmcv"] = lambda *inputs: apply(*inputs, 64)
     if on_gpu and (registry := rows.optional("deformops.registry")):
         found["deformops"] = partial(registry.msda, backend=registry.Backend.TRITON)
-    return {name: _with_level_tensors(function) for name, function in found.items()}
+    return {name: partial(_with_level_tensors, peer) for name, peer in found.items()}
 
 
 def _contest(workload: str, call: Call, training: bool) -> Contest:
@@ -240,9 +237,8 @@ def _contest(workload: str, call: Call, training: bool) -> Contest:
         torch.compiler.reset()
         peers["grid_sample, compiled"] = torch.compile(grid_sample_attention, dynamic=False)
     alike = call.map(lambda x: x.to(dtype))  # the peers take one dtype for all
-    runs = {"rtkernels": call.runner(training)} | {
-        name: alike.runner(training, f) for name, f in peers.items()
-    }
+    runs = {"rtkernels": call.runner(training)}
+    runs |= {name: alike.runner(training, peer) for name, peer in peers.items()}
     # With coordinates rounded to bfloat16 they sample other pixels; the float32 rows check agreement.
     unlike = () if dtype == torch.float32 else tuple(peers)
     taps = 4 * call.args[3][0, 0, 0].numel()

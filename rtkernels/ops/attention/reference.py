@@ -38,29 +38,20 @@ def ms_deform_attn(args: PlainArgs[Tensor]) -> Tensor:
     )
     samples = []
     level_planes = planes.split([height * width for height, width in levels], 1)
-    for (height, width), plane, level_locations in zip(
-        levels, level_planes, locations.split(points, 2), strict=True
-    ):
-        maps, (x, y) = plane.unflatten(1, (height, width)), level_locations.unbind(-1)
+    for (height, width), plane, own in zip(levels, level_planes, locations.split(points, 2), strict=True):
+        maps, (x, y) = plane.unflatten(1, (height, width)), own.unbind(-1)
         if args.method == "discrete":
             finite = x.isfinite() & y.isfinite() & (height * width > 0)
-            column, row = (
-                (v * size + 0.5).trunc().clamp(0, size - 1) for v, size in ((x, width), (y, height))
-            )
-            # The second term is zero, and gives the locations their zero gradient.
-            samples.append(
-                read_pixels(maps, row, column, finite) + torch.where(finite, column + row, 0)[..., None] * 0
-            )
+            column = (x * width + 0.5).trunc().clamp(0, width - 1)
+            row = (y * height + 0.5).trunc().clamp(0, height - 1)
+            zero = torch.where(finite, column + row, 0) * 0  # which gives the locations their zero gradient
+            samples.append(read_pixels(maps, row, column, finite) + zero[..., None])
         else:
             x, y = x * width - 0.5, y * height - 0.5
             samples.append(interpolate(maps, x, y, x.isfinite() & y.isfinite()))
     sums = (torch.cat(samples, 2) * weights[..., None]).sum(2)
-    return (
-        sums.unflatten(0, (images, heads))
-        .transpose(1, 2)
-        .reshape(images, queries, heads * channels)
-        .to(value.dtype)
-    )
+    by_query = sums.unflatten(0, (images, heads)).transpose(1, 2)
+    return by_query.reshape(images, queries, heads * channels).to(value.dtype)
 
 
 def unfused(args: FusedArgs[Tensor]) -> PlainArgs[Tensor]:

@@ -54,12 +54,8 @@ def convolve(args: ConvolveArgs[Value], counts: Groups) -> Value:
 
 def _custom_node(args: ConvolveArgs[Value], counts: Groups) -> Value:
     graph, bias = args.input.graph, args.bias
-    attributes = {
-        "stride": args.stride,
-        "padding": args.padding,
-        "dilation": args.dilation,
-        **counts._asdict(),
-    }
+    attributes: dict[str, Any] = {"stride": args.stride, "padding": args.padding, "dilation": args.dilation}
+    attributes |= counts._asdict()
     if args.mask is not None:
         inputs = [args.input, args.offset, args.mask, args.weight, *([bias] if bias else [])]
         return graph.custom_op(graph.form, MODULATED_OP_TYPE, inputs, [None] * 4, **attributes)
@@ -106,12 +102,8 @@ def _gathers(args: ConvolveArgs[Value], counts: Groups) -> Value:
 
     tap = graph.arange(taps)
     along = tap / kernel[1], graph.op("Mod", tap, kernel[1])
-    y, x = (
-        (graph.arange(sides[i]).unsqueeze(1) * stride[i] - padding[i] + along[i] * dilation[i]).cast(
-            input.dtype
-        )
-        for i in range(2)
-    )
+    first_taps = (graph.arange(sides[i]).unsqueeze(1) * stride[i] - padding[i] for i in range(2))
+    y, x = ((first + along[i] * dilation[i]).cast(input.dtype) for i, first in enumerate(first_taps))
     origin = graph.stack([place.expand(*sides, taps) for place in (x.unsqueeze(0), y.unsqueeze(1))], axis=3)
     points, weights = by_tap(offset, 1, 2).take([1, 0], axis=6), by_tap(mask, 1) if mask else None
     columns = gather(value, Where(points, weights, origin.unsqueeze(3, 4)), axes=2, out_axes=3)

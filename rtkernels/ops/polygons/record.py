@@ -74,9 +74,8 @@ def _pairs(overlapping: bool = False) -> Call:
 
 
 def _detections(count: int = 2048, overlapping: bool = False) -> Call:
-    return NMS.call(
-        "nms_quadri", quadrilaterals(count, overlapping=overlapping), boxes.distinct_scores(count), 0.5
-    )
+    shapes = quadrilaterals(count, overlapping=overlapping)
+    return NMS.call("nms_quadri", shapes, boxes.distinct_scores(count), 0.5)
 
 
 def _point_sets(function: str) -> Call:

@@ -262,9 +262,8 @@ def _run(allocate: Allocate, features: Array, rois: Array, **attributes: Any) ->
 def _lower(features: Value, rois: Value, **attributes: Any) -> Value:
     pooling = _pooling(**attributes)
     # Only the attributes and dtypes are known here.
-    rules.check(
-        [Description((1, 1, 1, 1), features.dtype, CPU)], Description((1, 6), rois.dtype, CPU), pooling
-    )
+    one_pixel, one_box = Description((1, 1, 1, 1), features.dtype, CPU), Description((1, 6), rois.dtype, CPU)
+    rules.check([one_pixel], one_box, pooling)
     return roi_align_rotated(PoolArgs([features], rois, pooling))
 
 

@@ -171,9 +171,8 @@ def _contest(workload: str, call: Call, training: bool) -> Contest:
         planar = planar.map(Tensor.half, (0,) if pyramid else None)
     peers = {name: planar.runner(training, peer) for name, peer in _peers(planar, pyramid).items()}
     unlike = tuple(peers) if halves else (_UPRIGHT,)
-    return Contest(
-        {"rtkernels": call.runner(training)} | peers, 1e-4, unlike, floor_notes(call, 16, training)
-    )
+    runs = {"rtkernels": call.runner(training)} | peers
+    return Contest(runs, 1e-4, unlike, floor_notes(call, 16, training))
 
 
 RECORD: Record = Record(

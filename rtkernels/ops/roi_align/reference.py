@@ -13,11 +13,11 @@ from rtkernels.runtime.route import current_filter
 
 
 def _sample_offsets(
-    size: Tensor, bins: int, ratio: int, low: float, high: float
+    size: Tensor, bins: int, ratio: int, middle: float, radius: float
 ) -> tuple[Tensor, Tensor, int]:
     """Along one side: the samples' distances from the centre, their bins, and the samples per bin.
 
-    Adaptive samples beyond [low, high] are left out.
+    Adaptive samples further than `radius` from `middle` are left out.
     """
     extent = size.item()
     per_bin = ratio if ratio > 0 else max(math.ceil(extent / bins), 0)
@@ -25,14 +25,11 @@ def _sample_offsets(
     if ratio <= 0 < per_bin:
         first, end = (
             min(max(round((bound / extent + 0.5) * end) + slack, 0), end)
-            for bound, slack in ((low, -1), (high, 1))
+            for bound, slack in ((middle - radius, -1), (middle + radius, 1))
         )
-    steps = torch.arange(end - first, device=size.device, dtype=size.dtype) + (
-        first + 0.5 - bins * per_bin / 2
-    )
-    owners = torch.tensor(
-        [index // per_bin for index in range(first, end)], device=size.device, dtype=torch.long
-    )
+    start = first + 0.5 - bins * per_bin / 2
+    steps = torch.arange(end - first, device=size.device, dtype=size.dtype) + start
+    owners = torch.tensor([i // per_bin for i in range(first, end)], device=size.device, dtype=torch.long)
     return steps * (size / max(bins * per_bin, 1)), owners, per_bin
 
 
@@ -47,12 +44,8 @@ def _pool_box(image: Tensor, box: Tensor, scale: float, pooling: Pooling) -> Ten
     if filter := current_filter():
         radius += min(2 * max(map(filter.reach, (filter.border_x, filter.border_y))), 1e18)
     map_u, map_v = (to_x * cos - to_y * sin).item(), (to_x * sin + to_y * cos).item()
-    u, columns, across = _sample_offsets(
-        box_width, pooling.width, pooling.sampling_ratio, map_u - radius, map_u + radius
-    )
-    v, rows, down = _sample_offsets(
-        box_height, pooling.height, pooling.sampling_ratio, map_v - radius, map_v + radius
-    )
+    u, columns, across = _sample_offsets(box_width, pooling.width, pooling.sampling_ratio, map_u, radius)
+    v, rows, down = _sample_offsets(box_height, pooling.height, pooling.sampling_ratio, map_v, radius)
     x, y = cx + u * cos + v[:, None] * sin, cy - u * sin + v[:, None] * cos
     counts = (x >= -1) & (x <= width) & (y >= -1) & (y <= height)
     samples = interpolate(image[None], x[None], y[None], counts[None], clamped=True)[0].flatten(0, 1)
@@ -73,9 +66,8 @@ def roi_align_rotated(args: PoolArgs[Tensor]) -> Tensor:
         if not all(map(math.isfinite, values)) or not -1 < values[0] < images:
             raise bad_roi(row, values, images)
         level = level_of(math.sqrt(max(values[3] * values[4], 0)), pooling, int)
-        pooled.append(
-            _pool_box(maps[level][int(values[0])], roi[1:], pooling.spatial_scales[level], pooling)[None]
-        )
+        image = maps[level][int(values[0])]
+        pooled.append(_pool_box(image, roi[1:], pooling.spatial_scales[level], pooling)[None])
     return laid_out_as(features[0], torch.cat(pooled) + zero)
 
 
@@ -83,9 +75,8 @@ def on_their_levels(rois: Tensor, pooling: Pooling) -> tuple[Tensor, Tensor]:
     """Each box's level; and the boxes in the pixels of their levels, with counter-clockwise angles."""
     image, centre, size, angle = rois.split([1, 2, 2, 1], 1)
     levels = level_of(size.detach().prod(1).sqrt(), pooling, Tensor.long)
-    scale = torch.tensor(pooling.spatial_scales, dtype=rois.dtype, device=rois.device).gather(0, levels)[
-        :, None
-    ]
+    scales = torch.tensor(pooling.spatial_scales, dtype=rois.dtype, device=rois.device)
+    scale = scales.gather(0, levels)[:, None]
     centre, size = centre * scale, size * scale
     centre, size = (centre - 0.5, size) if pooling.aligned else (centre, size.clamp(min=1))
     return levels, torch.cat([image, centre, size, -angle if pooling.clockwise else angle], 1)

@@ -58,7 +58,8 @@ def corner_grid(along_y: Value, along_x: Value, combine: str) -> Value:
 def in_pieces(count: Value, elements_each: Value, compute: Callable[[Value], Value]) -> Value:
     """`compute(arange(count))`, a matrix with a row for each index, a piece at a time to bound memory."""
     graph = count.graph
-    if graph.unrolled:
+    unrolled = graph.form in ("no-loop", "tensorrt")  # the latter's Loop stacks no results of varying count
+    if unrolled:
         pieces = graph.value(_UNROLLED_PIECES)
     else:
         pieces = ceil_div(count, (GATHER_BUDGET / elements_each.at_least(1)).at_least(1)).at_least(1)
@@ -69,7 +70,7 @@ def in_pieces(count: Value, elements_each: Value, compute: Callable[[Value], Val
         # Pieces are equally long: the final ones repeat the last index.
         return compute((offsets + length * number).at_most(last))
 
-    if graph.unrolled:
+    if unrolled:
         padded = graph.concat([piece(number) for number in range(_UNROLLED_PIECES)])
     else:
         padded = graph.loop_stack(pieces, piece).flatten(2)

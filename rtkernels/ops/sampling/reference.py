@@ -13,9 +13,8 @@ from rtkernels.runtime.route import current_filter
 
 
 def widest_real(*tensors: Tensor | None) -> torch.dtype:
-    return (
-        torch.float64 if any(x is not None and x.dtype == torch.float64 for x in tensors) else torch.float32
-    )
+    has_doubles = any(x is not None and x.dtype == torch.float64 for x in tensors)
+    return torch.float64 if has_doubles else torch.float32
 
 
 def laid_out_as(input: Tensor, result: Tensor) -> Tensor:

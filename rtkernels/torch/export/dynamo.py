@@ -1,7 +1,7 @@
 """Our operators in the default exporter."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from onnxscript import evaluator, ir
@@ -9,23 +9,23 @@ from onnxscript import evaluator, ir
 from rtkernels.onnx._form import current_form
 from rtkernels.onnx._graph import Graph, dtype_name
 from rtkernels.onnx._translation import translation_of
-from rtkernels.runtime.route import expect_built_in
 
 
 def translation_for(name: str) -> Callable[..., ir.Value] | None:
     calls = itertools.count()
 
-    def translate(*arguments: Any) -> Any:  # the exporter reads this annotation
-        return _translate(name, arguments, calls)
+    def translate(*given: Any) -> Any:  # the exporter reads this annotation
+        *arguments, route = given
+        write = translation_of(name.removeprefix("rtkernels::"), route)
+        return _add_nodes(write, arguments, f"{name.replace('::', '_')}_{next(calls)}")
 
     return translate if name else None
 
 
-def _translate(name: str, arguments: tuple[Any, ...], calls: Iterator[int]) -> ir.Value:
-    expect_built_in(arguments[-1], operator := name.removeprefix("rtkernels::"))
+def _add_nodes(write: Callable[[list[Any]], Any], arguments: list[Any], prefix: str) -> ir.Value:
     recorder: Any = evaluator.default()
     opset = recorder.opset.version
-    graph = Graph(opset, f"{name.replace('::', '_')}_{next(calls)}", current_form.get())
+    graph = Graph(opset, prefix, current_form.get())
     outside: dict[str, ir.Value] = {}
 
     def enter(argument: Any) -> Any:
@@ -38,7 +38,7 @@ def _translate(name: str, arguments: tuple[Any, ...], calls: Iterator[int]) -> i
         shape = [size if isinstance(size, int) else None for size in argument.shape or ()]
         return graph.input(key, dtype_name(int(argument.dtype or ir.DataType.INT64)), shape)
 
-    written = ir.serde.deserialize_graph(graph.finish(translation_of(operator)(enter(arguments[:-1]))))
+    written = ir.serde.deserialize_graph(graph.finish(write(enter(arguments))))
     for placeholder in written.inputs:
         for node, index in tuple(placeholder.uses()):
             node.replace_input_with(index, outside[str(placeholder.name)])

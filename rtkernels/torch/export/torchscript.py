@@ -11,7 +11,6 @@ from rtkernels.onnx._form import current_form
 from rtkernels.onnx._graph import Graph, dtype_name
 from rtkernels.onnx._translation import translation_of
 from rtkernels.ops.declaration import Operator
-from rtkernels.runtime.route import expect_built_in
 
 _ATTRIBUTE_SUFFIXES = {
     onnx.AttributeProto.INT: "i",
@@ -23,8 +22,7 @@ _ATTRIBUTE_SUFFIXES = {
 
 
 def translate(operator: Operator, context: Any, arguments: Sequence[Any]) -> Any:
-    expect_built_in(arguments[-1].node().s("value"), operator.name)
-    write = translation_of(operator.name)
+    write = translation_of(operator.name, route=arguments[-1].node().s("value"))
     graph = Graph(context.opset, "rtkernels", current_form.get())
     values: dict[str, Any] = {}
 
