@@ -79,9 +79,8 @@ class _Work:
         self.queries = call.locations.shape[1]
         touches = self.queries * sum(call.form.points) * call.form.filter.taps**2  # of one head
         self.workers = workers_for(images * self.heads * touches * self.channels, host.threads)
-        self.busy = (
-            touches >= _TOUCHES_TO_PACK * self.pixels and 4096 <= self.pixels * self.channels < _MOST_PACKED
-        )
+        packable = 4096 <= self.pixels * self.channels < _MOST_PACKED
+        self.busy = packable and touches >= _TOUCHES_TO_PACK * self.pixels
         # Packed planes hold single heads, which would leave most of a wide group's vector empty.
         cached = self.pixels * self.heads * self.channels * call.value.itemsize <= _CACHED_BYTES
         self.packs = self.busy and not (cached and _group_for(call, _LANES) >= _WIDE_GROUP)
@@ -104,11 +103,10 @@ class _Work:
         pixels, heads, channels, queries = self.pixels, self.heads, self.channels, self.queries
         group = _group_for(self.call, _LANES)
         if not self.packs:
-            tile = tile_for(queries, self._planes(group), workers)
+            planes = self._planes(group)
+            tile = tile_for(queries, planes, workers)
             arguments = kernels.Sampling._make((*self._common(group), value, pixels, 0, tile, *gradients))
-            get_kernel(form, False, group).run(
-                host, self._planes(group) * -(-queries // tile), workers, arguments
-            )
+            get_kernel(form, False, group).run(host, planes * -(-queries // tile), workers, arguments)
             return
         # A few planes at a time, so that the copy is small and still in cache when it is read.
         wave = min(self._planes(1), workers)
@@ -160,16 +158,13 @@ class _Work:
         per_worker = not by_level and workers < strips
         if staged:
             gradient = host.empty(self.call.value.shape, form.value_dtype)
-            sums = host.empty(
-                (workers if per_worker else strips, self.pixels + parts.shape[0], band * group),
-                form.real,
-            )
+            planes = workers if per_worker else strips
+            sums = host.empty((planes, self.pixels + parts.shape[0], band * group), form.real)
         else:
             sums = gradient = host.empty(self.call.value.shape, form.real)
             tile = -(-sums.size // workers)
-            cpu_scatter.clear(form.real).run(
-                host, -(-sums.size // tile), workers, cpu_scatter.Clearing(sums, sums.size, tile)
-            )
+            clearing = cpu_scatter.Clearing(sums, sums.size, tile)
+            cpu_scatter.clear(form.real).run(host, -(-sums.size // tile), workers, clearing)
         layout = gradient, self.pixels, parts, parts.shape[0]
         arguments = cpu_scatter.Scattering._make((*self._common(group), *layout, sums, per_worker))
         streams = goes_past_cache([gradient], band, _CACHED_BYTES)
@@ -198,9 +193,7 @@ def backward(host: Host, call: DenseInputs, grad_output: Array, needs: Sequence[
     work = _Work(host, call, grad_output)
     gradients: list[Array | None] = [None] * 4
     if any(needs[1:]):
-        locations, weights = (
-            host.empty(array.shape, array.dtype) for array in (call.locations, call.weights)
-        )
+        locations, weights = (host.empty(x.shape, x.dtype) for x in (call.locations, call.weights))
         per_head = None
         if needs[3] and call.reference:
             per_head = host.empty((*call.locations.shape[:4], call.form.reference_size), call.form.real)
@@ -211,10 +204,8 @@ def backward(host: Host, call: DenseInputs, grad_output: Array, needs: Sequence[
         gradients[1:3] = locations, weights
         if per_head and call.reference:
             gradients[3] = total = host.empty(call.reference.shape, call.reference.dtype)
-            kernel = kernels.sum_heads(call.form.real, total.dtype, math.prod(total.shape[2:]))
-            kernel.run(
-                host, 1, 1, kernels.HeadShares(per_head, total, math.prod(total.shape[:2]), work.heads)
-            )
+            shares = kernels.HeadShares(per_head, total, math.prod(total.shape[:2]), work.heads)
+            kernels.sum_heads(call.form.real, total.dtype, math.prod(total.shape[2:])).run(host, 1, 1, shares)
     if needs[0] and gradients[0] is None:
         gradients[0] = work.value_gradient()
     return gradients

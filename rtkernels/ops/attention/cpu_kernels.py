@@ -67,9 +67,8 @@ def _tile(
         start = Pointer(args.source, form.real) + (slot * (args.pixels + 1) + 1) * form.channels
         source: Pixels = PackedPixels(start, form.channels)
     else:
-        start = (
-            Pointer(args.source, form.value_dtype) + (image * args.pixels * args.heads + head) * form.channels
-        )
+        row = image * args.pixels * args.heads + head
+        start = Pointer(args.source, form.value_dtype) + row * form.channels
         source = in_place(start, form.channels if group > 1 else args.heads * form.channels, form.channels)
     end = simd.minimum(first + args.tile, args.queries)
     return source, image, head, first, end
@@ -90,11 +89,10 @@ def sample(form: Form, packed: bool, group: int, past_cache: bool = False) -> Bo
                 taps.prefetch(source, samples.count)
             for turn, slot in run():
                 samples.move_to(image, head, turn)
-                out = (
-                    Pointer(args.rows, form.value_dtype) + samples.row * form.channels
-                    if past_cache
-                    else samples.channels()
-                )
+                if past_cache:  # so without prefetching
+                    out = Pointer(args.rows, form.value_dtype) + samples.row * form.channels
+                else:
+                    out = samples.channels()
                 for channel, start in samples.each_head(slot):
                     taps.gather(source, start, start + samples.per_head, out + channel, past_cache=past_cache)
         if past_cache:

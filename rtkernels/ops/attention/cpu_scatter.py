@@ -75,20 +75,15 @@ def scatter(form: Form, band: int, staged: bool, group: int, past_cache: bool, b
             Pointer(args.parts, "int64")[part * 4 + i] for i in range(4)
         )
         first_head, channel, pixels = strip // bands * group, strip % bands * band, end_pixel - first_pixel
-        image, head, pixel_stride = (
-            first_head // args.heads,
-            first_head % args.heads,
-            args.heads * form.channels,
-        )
+        image, head = first_head // args.heads, first_head % args.heads
+        pixel_stride = args.heads * form.channels
         out = Pointer(args.grad_value, form.value_dtype if staged else form.real)
         out += (image * args.pixels + first_pixel) * pixel_stride + head * form.channels + channel
         width = band * group
         if staged:
             slot = select(args.sums_per_worker != 0, worker, strip)
-            spare = (
-                Pointer(args.sums, form.real)
-                + (slot * (args.pixels + args.part_count) + first_pixel + part) * width
-            )
+            spare_pixel = slot * (args.pixels + args.part_count) + first_pixel + part
+            spare = Pointer(args.sums, form.real) + spare_pixel * width
             spare.clear((pixels + 1) * width)
             target: Pixels = PackedPixels(spare + width, band)
         else:
@@ -105,9 +100,8 @@ def scatter(form: Form, band: int, staged: bool, group: int, past_cache: bool, b
                 samples.move_to(image, head, turn)
                 gradient = samples.channels(channel, width)
                 for offset, start in samples.each_head(slot):
-                    taps.scatter(
-                        target, start + first_sample, start + end_sample, gradient + offset, by_tap=by_tap
-                    )
+                    slots = start + first_sample, start + end_sample
+                    taps.scatter(target, *slots, gradient + offset, by_tap=by_tap)
 
         if staged:
             unpack(target.first, out, pixel_stride, width, pixels, PREFETCH_PIXELS, past_cache)

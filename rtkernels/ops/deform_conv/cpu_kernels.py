@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from rtkernels.ops.deform_conv.rules import Form
 from rtkernels.ops.sampling.filters import BILINEAR
 from rtkernels.ops.sampling.footprint import Footprint
-from rtkernels.ops.sampling.planes import unpack
+from rtkernels.ops.sampling.planes import pack_nchw, unpack, unpack_nchw
 from rtkernels.ops.sampling.taps import Pixels, Taps
 from rtkernels.runtime.cpu import rows
 from rtkernels.runtime.cpu.kernel import Address, Body, cpu_kernel
@@ -63,12 +63,12 @@ def _copy(destination: Pointer, source: Pointer, count: Any, real: str) -> None:
         destination[i] = source[i]
 
 
-def _write_pixels(image: Matrix, source: Pointer, count: Any, width: int, real: str) -> None:
+def _write_pixels(image: Matrix, source: Pointer, count: Any, width: int) -> None:
     """Dense rows of `width` channels, to an image's [pixels, channels] in either layout."""
     with when(image.column_stride == 1):
         unpack(source, image.first, image.row_stride, width, count, ahead=0)
     with when(image.column_stride != 1):
-        rows.transpose(image.first, image.column_stride, source, width, count, width, real)
+        unpack_nchw(source, image.first, image.column_stride, width, count, wide=False)
 
 
 class Repacking(NamedTuple):
@@ -97,7 +97,7 @@ def repack(dtype: str, real: str) -> Body:
             for pixel in loop(0, count):
                 _copy(target + pixel * a.band, source + pixel * a.pixel_stride, a.band, real)
         with when(a.channel_stride != 1):
-            rows.transpose(target, a.band, source, a.channel_stride, a.band, count, real)
+            pack_nchw(target, source, a.channel_stride, a.band, count, wide=False)
 
     return body
 
@@ -207,7 +207,7 @@ def convolve(form: Form, dtype: str) -> Body:
                 multiply(Matrix(sums + filter, form.filters), left, right, sampler.count(first), depth, panel)
         start = Pointer(a.result, dtype) + image * a.positions * form.filters + first * a.pixel_stride
         out = Matrix(start, a.pixel_stride, a.channel_stride)
-        _write_pixels(out, sums, sampler.count(first), form.filters, real)
+        _write_pixels(out, sums, sampler.count(first), form.filters)
 
     return body
 
@@ -262,7 +262,7 @@ def sample_gradients(form: Form, dtype: str) -> Body:
             start = (
                 Pointer(a.result, dtype) + image * pixels * form.channels + band * width * a.channel_stride
             )
-            _write_pixels(Matrix(start, a.pixel_stride, a.channel_stride), sums.first, pixels, width, real)
+            _write_pixels(Matrix(start, a.pixel_stride, a.channel_stride), sums.first, pixels, width)
 
     return body
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from rtkernels.ops.roi_align.cpu_lattice import Bins, Lattice, may_touch_rows, read_lattice
 from rtkernels.ops.roi_align.cpu_walk import Map, Walk, each_bin, is_wide, write_row
 from rtkernels.ops.roi_align.rules import Form
+from rtkernels.ops.sampling.planes import pack_nchw
 from rtkernels.ops.sampling.taps import Pixels, Taps, in_place
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.kernel import Address, Body, cpu_kernel
@@ -89,18 +90,11 @@ def _boxes(
             box.value = Pointer(args.order, "int64")[position]
         lattice = read_lattice(args.table, box.value)
         map = _read_map(args, lattice.level)
-        start = Pointer(map.address, source_dtype) + (
-            lattice.image.to("int64") * map.image_stride + band * map.band_stride
-        )
-        yield (
-            box.value,
-            band,
-            lattice,
-            map,
-            Pixels(start, map.pixel_stride, map.height * map.width)
-            if strided
-            else in_place(start, map.pixel_stride, width),
-        )
+        offset = lattice.image.to("int64") * map.image_stride + band * map.band_stride
+        start, stride = Pointer(map.address, source_dtype) + offset, map.pixel_stride
+        number = box.value
+        pixels = Pixels(start, stride, map.height * map.width) if strided else in_place(start, stride, width)
+        yield number, band, lattice, map, pixels
 
 
 @cpu_kernel(Pooled)
@@ -142,16 +136,14 @@ def measure_moments(form: Form, band: int, planar: bool, source_dtype: str, stri
                 gradient, stride = walk.gradient_rows(walk.pooled(box, number), first, count)
                 for at in loop(0, count):
                     bin = Bins(form, lattice, first + at, 1, args.width)
-                    for _, i, j, exists in (
-                        x for chunk in walk.chunks(bin) for x in bin.vectors(*chunk, lanes)
-                    ):
+                    vectors = (x for chunk in walk.chunks(bin) for x in bin.vectors(*chunk, lanes))
+                    for _, i, j, exists in vectors:
                         footprint = bin.footprint(i, j, map.width, map.height)
                         footprint.keep_rows(0, map.height, exists)
                         taps.put(0, source.entries(footprint.pixels()))
                         taps.project(source, 0, lanes, lanes, gradient + at * stride)
-                        slopes = [
-                            slope.to("float64") for slope in footprint.interpolate(taps.dots(0, lanes))[1:]
-                        ]
+                        _, *slopes = footprint.interpolate(taps.dots(0, lanes))
+                        slopes = [slope.to("float64") for slope in slopes]
                         terms = [slope * factor for slope in slopes for factor in (1.0, i, j)]
                         for moment, term in zip(moments, terms, strict=True):
                             moment.value += term
@@ -171,18 +163,15 @@ def box_gradients(roi_dtype: str) -> Body:
             x, x_i, x_j, y, y_i, y_j = (total.value[i] * lattice.weight for i in range(6))
             across, down, cos, sin = lattice.across, lattice.down, lattice.cos, lattice.sin
             # The same moments, with each sample's place as a fraction of the box's side.
-            x_u, y_u = (
-                fma(across.first, plain, moment) * across.per_sample for plain, moment in ((x, x_i), (y, y_i))
-            )
-            x_v, y_v = (
-                fma(down.first, plain, moment) * down.per_sample for plain, moment in ((x, x_j), (y, y_j))
-            )
+            x_u = fma(across.first, x, x_i) * across.per_sample
+            y_u = fma(across.first, y, y_i) * across.per_sample
+            x_v = fma(down.first, x, x_j) * down.per_sample
+            y_v = fma(down.first, y, y_j) * down.per_sample
             angle = down.size * (cos * x_v - sin * y_v) - across.size * (sin * x_u + cos * y_u)
             sizes = across.by_size * (cos * x_u - sin * y_u), down.by_size * (sin * x_v + cos * y_v)
             fields = constant(0, "float64"), x * lattice.scale, y * lattice.scale, *sizes
-            Pointer(args.out, roi_dtype)[box * 6] = simd.vector_of(
-                [*fields, select(args.clockwise != 0, -angle, angle)]
-            )
+            angle = select(args.clockwise != 0, -angle, angle)
+            Pointer(args.out, roi_dtype)[box * 6] = simd.vector_of([*fields, angle])
 
     return body
 
@@ -200,16 +189,8 @@ def _write_stripe(
     for first in loop(0, pixels, PACK_PIXELS):
         for channel in loop(0, band, side):
             count, channels = minimum(pixels - first, PACK_PIXELS), minimum(band - channel, side)
-            rows.transpose(
-                out + channel * plane + first,
-                plane,
-                sums + first * band + channel,
-                band,
-                count,
-                channels,
-                form.real,
-                is_wide(band, form.real),
-            )
+            target, source = out + channel * plane + first, sums + first * band + channel
+            rows.transpose(target, plane, source, band, count, channels, form.real, is_wide(band, form.real))
 
 
 @cpu_kernel(Striped)
@@ -226,16 +207,13 @@ def scatter(form: Form, band: int, planar_gradient: bool, planar_features: bool)
         for position in loop(bounds[0], bounds[1]):
             box = Pointer(args.order, "int64")[position]
             lattice = read_lattice(args.table, box)
-            with when(
-                may_touch_rows(form, lattice, (0, 0), (lattice.across.length, lattice.down.length), top, end)
-            ):
+            window = lattice.across.length, lattice.down.length
+            with when(may_touch_rows(form, lattice, (0, 0), window, top, end)):
                 for first, count in walk.tiles():
                     gradient, stride = walk.gradient_rows(walk.pooled(box, number), first, count)
                     for at, bins in walk.batches(lattice, first, count):
-                        with when(
-                            (bins.count > 1)
-                            | may_touch_rows(form, lattice, bins.first, bins.counts, top, end)
-                        ):
+                        several = bins.count > 1
+                        with when(several | may_touch_rows(form, lattice, bins.first, bins.counts, top, end)):
                             for chunk in walk.chunks(bins):
                                 walk.fill(taps, target, bins, chunk, map, top, end)
                                 for bin, start, stop in each_bin(bins, chunk):
@@ -244,9 +222,8 @@ def scatter(form: Form, band: int, planar_gradient: bool, planar_features: bool)
                                         (row + _PREFETCH_BINS * stride).prefetch(min(band, 128))
                                     taps.scatter(target, start, stop, row, mostly_outside=True)
         out = Pointer(map.address, form.dtype) + (image * map.image_stride + number * map.band_stride)
-        _write_stripe(
-            form, band, planar_features, out + top * map.width * map.pixel_stride, sums, pixels, map, args
-        )
+        out += top * map.width * map.pixel_stride
+        _write_stripe(form, band, planar_features, out, sums, pixels, map, args)
 
     return body
 
@@ -262,15 +239,6 @@ def pack(dtype: str, real: str, band: int) -> Body:
         planes, packed = Pointer(args.planes, dtype) + start, Pointer(args.packed, real) + start
         for pixel in loop(first, end, PACK_PIXELS):
             count = minimum(end - pixel, PACK_PIXELS)
-            rows.transpose(
-                packed + pixel * band,
-                band,
-                planes + pixel,
-                args.pixels,
-                band,
-                count,
-                real,
-                is_wide(band, real),
-            )
+            pack_nchw(packed + pixel * band, planes + pixel, args.pixels, band, count, is_wide(band, real))
 
     return body

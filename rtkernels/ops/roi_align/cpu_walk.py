@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from rtkernels.ops.roi_align.cpu_lattice import Bins, Lattice
 from rtkernels.ops.roi_align.rules import Form
+from rtkernels.ops.sampling.planes import pack_nchw, unpack_nchw
 from rtkernels.ops.sampling.taps import Pixels, Taps
 from rtkernels.runtime.cpu import rows, simd
 from rtkernels.runtime.cpu.memory import Pointer, on_stack
@@ -20,6 +21,8 @@ TILE_BINS = 64
 MOST_STAGED = 64  # channels of an NCHW band that can be written past the cache
 _TAPS = 1024  # in the table at a time: a whole box at the usual sizes
 _CHUNK = 64  # most samples of one bin in a sum: a longer one would lose accuracy
+
+Chunk = tuple[Value, Value]  # its first slot, and its end
 
 
 class Map(NamedTuple):
@@ -67,27 +70,21 @@ class Walk:
         """A tile's first row, and the rows' stride."""
         if not self.planar:
             return pooled + first * self.form.channels, self.form.channels
-        with when(
-            count == self.bins
-        ):  # then it is one run of memory, which the transpose would jump about in
+        with when(count == self.bins):  # one run of memory, which the transpose would jump about in
             for at in loop(0, count * self.band, 64):
                 (pooled + at).prefetch(64)
-        rows.transpose(
-            self.tile, self.band, pooled + first, self.bins, self.band, count, self.form.real, self.wide
-        )
+        pack_nchw(self.tile, pooled + first, self.bins, self.band, count, self.wide)
         return self.tile, self.band
 
     def write_planes(self, out: Pointer, count: Value) -> None:
         """From the tile to NCHW. Past the cache it must be the box's only tile."""
         streams = self.args.past_cache != 0
         with when(~streams):
-            rows.transpose(out, self.bins, self.tile, self.band, count, self.band, self.form.real, self.wide)
+            unpack_nchw(self.tile, out, self.bins, self.band, count, self.wide)
         if self.band <= MOST_STAGED:
             with when(streams):
                 staged = on_stack(TILE_BINS * self.band, self.form.real)
-                rows.transpose(
-                    staged, count, self.tile, self.band, count, self.band, self.form.real, self.wide
-                )
+                unpack_nchw(self.tile, staged, count, self.band, count, self.wide)
                 for at in loop(0, count * self.band, self.band):
                     rows.copy_row(out + at, staged + at, self.band, self.form.real, past_cache=True)
 
@@ -98,21 +95,14 @@ class Walk:
         for at in loop(0, count, step):
             yield at, Bins(self.form, lattice, first + at, minimum(count - at, step), self.args.width)
 
-    def chunks(self, bins: Bins) -> Iterator[tuple[Value, Value]]:
+    def chunks(self, bins: Bins) -> Iterator[Chunk]:
         """Ranges of slots that fit the table: at least one, and only one for several bins."""
         step = select(bins.slots_per_bin > _CHUNK, _CHUNK, self.capacity)
         for first in loop(0, simd.maximum(bins.slots, 1), step):
             yield first, minimum(first + step, bins.slots)
 
     def fill(
-        self,
-        taps: Taps,
-        source: Pixels,
-        bins: Bins,
-        chunk: tuple[Value, Value],
-        map: Map,
-        top: Any,
-        end: Value,
+        self, taps: Taps, source: Pixels, bins: Bins, chunk: Chunk, map: Map, top: Any, end: Value
     ) -> None:
         """With the taps that lie in the map's rows [top, end)."""
         lanes = rows.vector_lanes(self.form.real)
@@ -123,7 +113,7 @@ class Walk:
             taps.put(slot - chunk[0], source.entries(footprint.pixels()), footprint.weights(weight))
 
 
-def each_bin(bins: Bins, chunk: tuple[Value, Value]) -> Iterator[tuple[Value, Value, Value]]:
+def each_bin(bins: Bins, chunk: Chunk) -> Iterator[tuple[Value, Value, Value]]:
     """Its number in the batch, and its range in the tap table."""
     for bin in loop(0, bins.count):
         yield bin, bin * bins.slots_per_bin, minimum((bin + 1) * bins.slots_per_bin, chunk[1] - chunk[0])

@@ -101,9 +101,8 @@ def gather_plan(
 
 @lru_cache(maxsize=256)
 def lay_out_kernel(form: Form, levels: int, variant: Overrides) -> CudaKernel:
-    return kernel_for(
-        "roi_lay_out", _lattice_macros(form, levels) | {"LATTICE_WORDS": _LATTICE_WORDS}, variant
-    )
+    macros = _lattice_macros(form, levels) | {"LATTICE_WORDS": _LATTICE_WORDS}
+    return kernel_for("roi_lay_out", macros, variant)
 
 
 @cache
@@ -207,14 +206,10 @@ def backward(host: Host, regions: Regions, grad_output: Array, planar: bool) -> 
 
     most_terms = regions.rois.shape[0] * math.prod(regions.pooling.size) * form.filter.taps**2
     sums = sampling.accumulate(host, [(b, h, w, c) for b, c, h, w in shapes], form.real, most_terms, launch)
+    levels = zip(sums, shapes, strict=True)
     if regions.channels_last:
-        dense = [host.dense(total, form.dtype) for total in sums]
-        return [
-            total.view(shape, strides_for(shape, True)) for total, shape in zip(dense, shapes, strict=True)
-        ]
-    return [
-        _transposed(host, total, shape, form.dtype, False) for total, shape in zip(sums, shapes, strict=True)
-    ]
+        return [host.dense(x, form.dtype).view(shape, strides_for(shape, True)) for x, shape in levels]
+    return [_transposed(host, x, shape, form.dtype, False) for x, shape in levels]
 
 
 def box_backward(host: Host, regions: Regions, features: Sequence[Array], grad_output: Array) -> Array:

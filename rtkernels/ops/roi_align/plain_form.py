@@ -16,11 +16,8 @@ from rtkernels.runtime.host import Host
 
 def _by_level(host: Host, regions: Regions) -> list[Any]:
     """Each level's rows, their boxes, and the settings to pool them with."""
-    boxes, images, pooling = (
-        read(host, regions.rois, regions.form.real),
-        regions.shapes[0][0],
-        regions.pooling,
-    )
+    boxes = read(host, regions.rois, regions.form.real)
+    images, pooling = regions.shapes[0][0], regions.pooling
     for row in np.flatnonzero(~(np.isfinite(boxes).all(1) & (boxes[:, 0] > -1) & (boxes[:, 0] < images))):
         raise bad_roi(int(row), boxes[row].tolist(), images)
     levels = level_of(np.sqrt(np.maximum(boxes[:, 3].astype(np.float64) * boxes[:, 4], 0)), pooling, np.int64)

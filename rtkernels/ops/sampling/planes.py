@@ -2,7 +2,8 @@
 
 In a map, the pixels of one head or group lie far apart, and so fall in few cache sets. A kernel that touches
 them often works on a plane instead. `stride` is the distance between the map's pixels, `width` the number of
-channels, and `ahead` how many pixels ahead the map is prefetched. Maps in NCHW go through `rows.transpose`.
+channels, and `ahead` how many pixels ahead the map is prefetched. For a map in NCHW, `stride` is the
+distance between its channels, and `wide` is as for `rows.transpose`.
 """
 
 from __future__ import annotations
@@ -30,3 +31,11 @@ def unpack(
         if ahead and not past_cache:
             (map + (pixel + ahead) * stride).prefetch(min(width, _MOST_PREFETCHED))
         rows.copy_row(map + pixel * stride, plane + pixel * width, width, plane.dtype, past_cache)
+
+
+def pack_nchw(plane: Pointer, map: Pointer, stride: Any, width: Any, count: Any, wide: bool) -> None:
+    rows.transpose(plane, width, map, stride, width, count, plane.dtype, wide)
+
+
+def unpack_nchw(plane: Pointer, map: Pointer, stride: Any, width: int, count: Any, wide: bool) -> None:
+    rows.transpose(map, stride, plane, width, count, width, plane.dtype, wide)

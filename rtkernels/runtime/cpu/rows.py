@@ -91,7 +91,7 @@ def transpose(
     rows: Any,
     columns: Any,
     real: str,
-    wide: bool = False,
+    wide: bool,
 ) -> None:
     """destination[column, row] = source[row, column], in square tiles with scalar edges.
 

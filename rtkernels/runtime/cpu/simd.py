@@ -152,9 +152,8 @@ class Value:
     def padded(self, lanes: int, fill: float = 0) -> Value:
         if lanes == self.lanes:
             return self
-        return shuffle(
-            self, constant(fill, self.dtype, self.lanes), [min(i, self.lanes) for i in range(lanes)]
-        )
+        filler = constant(fill, self.dtype, self.lanes)
+        return shuffle(self, filler, [min(i, self.lanes) for i in range(lanes)])
 
 
 def vector_of(scalars: Sequence[Value]) -> Value:
