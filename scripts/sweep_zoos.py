@@ -93,6 +93,7 @@ def act_as_on_cuda(met: set[str]) -> None:
 
     torch.Tensor.is_cuda, torch.cuda.is_available = property(asked_by_chooser), asked_by_chooser
     multi_scale_deform_attn.IS_CUDA_AVAILABLE = True
+    torch.Tensor.cuda = lambda self, *args, **kwargs: self  # SASM's loss calls it, and so needs --cpu.
     torch.nn.modules.module.register_module_forward_hook(note_layer)
     for name, function in list(vars(_ext).items()):
         if not name.startswith("__"):

@@ -122,7 +122,7 @@ class _Finder:
             return lazy("_research", "adjust_groundingdino")
         if self.transformers and _MODELING_FILES.fullmatch(name):
             return lazy("_patching.files", "patch_file")
-        if name.startswith(("mmcv.ops.", "mmrotate.models.losses.")):
+        if name.startswith("mmcv.ops."):
             return _adjust_mmcv
         return _MENDED.get(name)
 

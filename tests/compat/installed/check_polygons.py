@@ -63,7 +63,8 @@ def test_points_in_polygons_needs_no_gpu():
     assert found.nonzero().tolist() == [[1, 2], [3, 0]] and torch.equal(found, written)
 
 
-def test_a_step_down_either_convex_loss_lowers_it():
+def test_a_step_down_either_convex_loss_lowers_it(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda self: self)  # The second loss needs --cpu for this call.
     sets, targets, weights = (SETS * 10 + torch.rand(2, 18)).requires_grad_(), SQUARES * 10, torch.ones(2)
     for loss in (mmrotate.models.ConvexGIoULoss(), mmrotate.models.BCConvexGIoULoss()):
         before = loss(sets, targets, weights)
