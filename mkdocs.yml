@@ -18,12 +18,9 @@ nav:
       - docs/boxes.md
       - docs/polygons.md
   - Existing models:
-      - docs/moving-from-transformers.md
-      - docs/ultralytics-and-rfdetr.md
+      - docs/projects.md
+      - docs/cpu-mode.md
       - docs/mmcv.md
-      - docs/moving-from-detectron2.md
-      - docs/moving-from-groundingdino.md
-      - docs/moving-from-research-code.md
   - Outside PyTorch:
       - docs/onnx.md
       - docs/jax.md
