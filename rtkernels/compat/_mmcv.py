@@ -35,13 +35,15 @@ def fill_extension(module: ModuleType) -> None:
     vars(module).update(dict.fromkeys(_BUILD_INFO, lambda: "none (rtkernels)"))
 
 
-def _attention_function_forward(ctx: Any, *arguments: Any) -> Tensor:
+def _attention_function_forward(
+    ctx: Any, value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, step: int
+) -> Tensor:
     """mmcv's own, without its rounding of the locations to the dtype of half-precision values."""
     from mmcv import _ext
 
-    *tensors, ctx.im2col_step = arguments
-    ctx.save_for_backward(*tensors)
-    return _ext.ms_deform_attn_forward(*tensors, im2col_step=ctx.im2col_step)
+    ctx.im2col_step = step
+    ctx.save_for_backward(value, shapes, starts, locations, weights)
+    return _ext.ms_deform_attn_forward(value, shapes, starts, locations, weights, im2col_step=step)
 
 
 def _drop_symbolics(module: ModuleType) -> None:

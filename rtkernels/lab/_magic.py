@@ -35,11 +35,10 @@ def _kernels(cell: Cell, source: str, template_names: list[str]) -> dict[str, Ke
         bare = declaration.bare_name
         if bare not in cell.mentions and re.search(rf"\b{bare}\b", source):
             continue  # another cell's, which shares a namespace with a helper
-        name = chosen.get(declaration.name, bare if bare_names.count(bare) == 1 else declaration.name)
+        name = bare if bare_names.count(bare) == 1 else declaration.name
+        in_python, in_source = name.replace("::", "_"), chosen.get(declaration.name, name)
         try:
-            kernels[bare if bare_names.count(bare) == 1 else declaration.name.replace("::", "_")] = Kernel(
-                source, name, macros=cell.macros
-            )
+            kernels[in_python] = Kernel(source, in_source, macros=cell.macros)
         except NeedsArguments as error:
             print(f"{bare} is not defined. {error}, after %%cuda.")
     if not kernels:

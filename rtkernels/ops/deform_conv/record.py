@@ -117,10 +117,8 @@ def _captured(args: ConvolveArgs[Tensor]) -> Call:
 def realistic(channels: int, height: int, width: int) -> Call:
     """A 3×3 DCNv2 layer on two images, with offsets of about two pixels."""
     normal = partial(torch.randn, generator=torch.Generator().manual_seed(1))
-    input, weight = (
-        normal(2, channels, height, width),
-        normal(channels, channels, 3, 3) / (9 * channels) ** 0.5,
-    )
+    input = normal(2, channels, height, width)
+    weight = normal(channels, channels, 3, 3) / (9 * channels) ** 0.5
     offset, mask = 2 * normal(2, 18, height, width), normal(2, 9, height, width).sigmoid()
     return RECORD.call("deform_conv2d", input, offset, weight, normal(channels), *[(1, 1)] * 3, mask)
 
@@ -141,9 +139,8 @@ def _contest(_: str, call: Call, training: bool) -> Contest:
     call = call.map(lambda x: x.to(dtype), (2, 3))
     peers = {}
     if torchvision := rows.optional("torchvision.ops"):  # it has no bfloat16, and takes one dtype for all
-        peers["torchvision"] = (alike.map(Tensor.half) if halves else alike).runner(
-            training, torchvision.deform_conv2d
-        )
+        theirs = alike.map(Tensor.half) if halves else alike
+        peers["torchvision"] = theirs.runner(training, torchvision.deform_conv2d)
     if call.args[0].is_cuda and (deformops := rows.optional("deformops.integrations.torchvision")):
         triton = rows.optional("deformops.registry").Backend.TRITON
         peers["deformops"] = alike.runner(training, partial(deformops.deform_conv2d, backend=triton))

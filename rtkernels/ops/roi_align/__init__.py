@@ -112,9 +112,8 @@ def _second_gradients(backward: Backward, incoming: Any, args: FeatureBackwardAr
     if "grad_output" in backward.needs:
         found["grad_output"] = backward.call(POOL, PoolArgs(features, rois, pooling, box_grad=True))
     if "rois" in backward.needs:
-        found["rois"] = backward.call(
-            BOX_BACKWARD, BoxBackwardArgs(args.grad_output, features, rois, pooling)
-        )
+        by_boxes = BoxBackwardArgs(args.grad_output, features, rois, pooling)
+        found["rois"] = backward.call(BOX_BACKWARD, by_boxes)
     return found
 
 
