@@ -34,6 +34,8 @@ class Backward(NamedTuple):
     fit: Callable[[Any, Any], Any]
     route: str
     results: Mapping[int, Any] = MappingProxyType({})  # by place, those in `Operator.reads_results`
+    # Every gradient in `needs` will be used, and none is likely to be differentiated. It is only a hint.
+    final: bool = False
 
     def expect_built_in(self) -> None:
         """For a backward operator's gradients, which follow from what the built-in kernels compute."""

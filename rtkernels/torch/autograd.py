@@ -90,7 +90,9 @@ def _differentiate(
     (operator, route, settings, _, _), results = ctx.call, {}
     if places := operator.reads_results:
         kept, results = kept[: -len(places)], dict(zip(places, kept[-len(places) :], strict=True))
-    backward = Backward(partial(call_on, route), _describe, needs, _fit, route, results)
+    backward = Backward(
+        partial(call_on, route), _describe, needs, _fit, route, results, not torch.is_grad_enabled()
+    )
     if operator.gradients or not (rewritten := implementations("derivatives").get(operator.name)):
         return operator.differentiate(backward, incoming, settings, kept)
     backward.expect_built_in()

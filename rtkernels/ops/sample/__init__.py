@@ -4,6 +4,7 @@ Take the sum, over all samples, of gradient · weight · (the value, filtered at
 derivative by the gradient, scatter that by the value, and projection that by the weights and the points.
 Differentiating by a point once more only raises the order of the filter's derivative along that axis. So
 each of the three has the three as its gradients.
+A fourth does the last two in one walk, which is quicker on the CPU.
 
 `splat` is the scatter, and `correlate` the projection onto the weights. They are declared apart, since users
 give them other arguments, and since each has a reference and an ONNX form.
@@ -12,6 +13,7 @@ give them other arguments, and since each has a reference and an ONNX form.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from itertools import compress
 from math import prod
 from types import SimpleNamespace
@@ -23,10 +25,16 @@ from rtkernels.ops.declaration import Backward, Operator, in_cuda, kernel_pass
 from rtkernels.ops.sample import rules
 from rtkernels.ops.sample.rules import CorrelateArgs, GatherArgs, ProjectArgs, ScatterArgs, SplatArgs, Where
 from rtkernels.ops.sample.strided import make_strided
-from rtkernels.runtime.arrays import Array, compute_dtype
+from rtkernels.runtime.arrays import CPU, Array, compute_dtype
 from rtkernels.runtime.host import Host
+from rtkernels.runtime.route import DEFAULT
 
 _PLACING = "points", "weights", "origin", "parameters"
+
+
+def _may_walk_once(backward: Backward, value: Any) -> bool:
+    """Only the built-in CPU kernels can scatter and project in one walk over the taps."""
+    return backward.final and backward.route == DEFAULT and backward.describe(value).device == CPU
 
 
 def _partials(backward: Backward, needs: Collection[str], gradient: Any, value: Any, where: Where) -> Any:
@@ -34,12 +42,17 @@ def _partials(backward: Backward, needs: Collection[str], gradient: Any, value: 
     found = {}
     if "grad_output" in needs:
         found["grad_output"] = backward.call(GATHER, GatherArgs(value, where))
+    wanted = "points" in needs or "origin" in needs, "weights" in needs, "parameters" in needs
+    names, projecting = (
+        [*compress(("points", "weights", "parameters"), wanted)],
+        ProjectArgs(gradient, value, wanted, where),
+    )
+    if names and "value" in needs and _may_walk_once(backward, value):
+        return found | dict(zip(["value", *names], backward.call(BOTH, projecting), strict=True))
     if "value" in needs:
         found["value"] = backward.call(SCATTER, ScatterArgs(gradient, tuple(value.shape), where))
-    wanted = "points" in needs or "origin" in needs, "weights" in needs, "parameters" in needs
-    if any(wanted):
-        projections = backward.call(PROJECT, ProjectArgs(gradient, value, wanted, where))
-        found.update(zip(compress(("points", "weights", "parameters"), wanted), projections, strict=True))
+    if names:
+        found.update(zip(names, backward.call(PROJECT, projecting), strict=True))
     return found
 
 
@@ -93,6 +106,15 @@ def _project_gradients(backward: Backward, incoming: Sequence[Any], args: Projec
     return _fitted(backward, found, where, grad_output=grad_output, value=value)
 
 
+def _both_gradients(backward: Backward, incoming: Sequence[Any], args: ProjectArgs[Any]) -> dict[str, Any]:
+    found = _project_gradients(backward, incoming[1:], args)
+    others = backward._replace(needs={*backward.needs} - {"value"})
+    scattering = ScatterArgs(args.grad_output, tuple(args.value.shape), args.where)
+    for name, term in _scatter_gradients(others, incoming[0], scattering).items():
+        found[name] = found[name] + term if name in found else term
+    return found
+
+
 def _splat_gradients(backward: Backward, incoming: Any, args: SplatArgs[Any]) -> dict[str, Any]:
     needs = {"grad_output" if name == "values" else name for name in _needs(backward, args.where)}
     found = _partials(backward, needs, args.values, incoming, args.where)
@@ -142,11 +164,13 @@ def _infer_projections(args: ProjectArgs[Described]) -> list[Description]:
     return [*compress(rules.projections(args.value, args.where), args.needs)]
 
 
-def _project(host: Host, args: ProjectArgs[Array]) -> list[Any]:
+def _project(host: Host, args: ProjectArgs[Array], scatters: bool = False) -> list[Any]:
+    """With `scatters`, the scatter's result comes first. That is for the CPU alone."""
     grad_output, value, needs, where = args.grad_output, args.value, args.needs, args.where
     shapes, real = [x.shape for x in rules.projections(value, where)], where.real(value)
-    if not grad_output.size or not where.points.size:
-        return [host.zeros(shape, real) for shape in compress(shapes, needs)]
+    if not grad_output.size or not where.points.size or not value.size:
+        sums = [host.zeros(value.shape, value.dtype)] if scatters else []
+        return [*sums, *[host.zeros(shape, real) for shape in compress(shapes, needs)]]
     call = make_strided(host, value, where)
     # The kernels add up the gradient of shared points, and that of the parameters.
     makers = host.zeros if call.form.shared_points else host.empty, host.empty, host.zeros
@@ -154,6 +178,9 @@ def _project(host: Host, args: ProjectArgs[Array]) -> list[Any]:
         make(shape, real) if need else None for make, shape, need in zip(makers, shapes, needs, strict=True)
     ]
     arrays = call.dense(host, value), host.dense(grad_output, value.dtype)
+    if scatters:
+        scattered = kernel_pass(host, __name__, "scatter_and_project")(host, call, *arrays, *results)
+        return [host.dense(scattered.view(value.shape), value.dtype), *compress(results, needs)]
     kernel_pass(host, __name__, "project")(host, call, *arrays, *results)
     return [*compress(results, needs)]
 
@@ -215,6 +242,16 @@ PROJECT = Operator[ProjectArgs[Any]](
     compute=_project,
     tuned_by=lambda args: _kind(args.value.shape, args.where),
     gradients=_project_gradients,
+    differentiable=("grad_output", "value", *_PLACING),
+    replays=_replays,
+)
+BOTH = Operator[ProjectArgs[Any]](
+    "sample_scatter_and_project",
+    ProjectArgs,
+    lambda args: [checks.like(args.value), *_infer_projections(args)],
+    returns="Tensor[]",
+    compute=partial(_project, scatters=True),
+    gradients=_both_gradients,
     differentiable=("grad_output", "value", *_PLACING),
     replays=_replays,
 )

@@ -11,6 +11,7 @@ import numpy as np
 
 from rtkernels.ops.sample import cpu_kernels as kernels
 from rtkernels.ops.sample.cpu_chunks import Arguments, Pattern, capacity_for
+from rtkernels.ops.sample.cpu_narrow import MOST_CHANNELS, MOST_TAPS
 from rtkernels.ops.sample.rules import bad_image
 from rtkernels.ops.sample.strided import StridedSamples
 from rtkernels.runtime.arrays import ITEMSIZE, Array, from_numpy
@@ -24,6 +25,7 @@ _CACHE_LINE = 64
 _CACHED_BYTES = 4 << 20
 _TOUCHES_TO_PACK = 8  # of each pixel, by one task
 _MOST_PACKED = 2**24  # elements of a plane
+_MOST_UNROLLED_POINTS = 16
 _LEAST_WORK_PER_TAP = 8  # in multiply-adds: a few channels cost as much as a vector of them
 
 
@@ -40,14 +42,23 @@ class _Work:
                 raise bad_image(row, batch[row], call.images)
         form, self.host, self.call, self.rows = call.form, host, call, prod(call.rows)
         steps = tuple(zip(call.strides(-2), call.strides(-1), strict=True))
-        self.pattern = Pattern(call.points if call.points <= capacity_for(form) else 0, steps)
+        narrow = (
+            call.points == 1
+            and form.channels <= MOST_CHANNELS
+            and form.real == "float32"
+            and form.taps <= MOST_TAPS
+        )
+        by_tap = call.points <= min(capacity_for(form), _MOST_UNROLLED_POINTS) and form.taps in (4, 8)
+        self.pattern = Pattern(
+            call.points if call.points <= capacity_for(form) else 0, steps, narrow=narrow, by_tap=by_tap
+        )
         taps = self.rows * call.groups * call.points * form.taps
         self.workers = workers_for(taps * max(form.channels, _LEAST_WORK_PER_TAP), host.threads)
         self.planes: Address = 0
         # Groups that share a cache line stay with one worker.
         self.together = blocks_for(_CACHE_LINE, form.channels * ITEMSIZE[form.real])
 
-    def pack(self, tiles: int) -> None:
+    def pack(self, tiles: int, copies: int = 1) -> None:
         """Chooses dense planes if they pay with `tiles` tasks to each, and are no more than the map has."""
         call, planes = self.call, self.call.images * self.call.groups
         pixels, touches = prod(call.sides), prod(call.rows[1:]) * call.points * call.form.taps
@@ -60,7 +71,9 @@ class _Work:
             and touches >= _TOUCHES_TO_PACK * tiles * pixels
         ):
             self.pattern, self.together = self.pattern._replace(packed=True), 1
-            self.planes = self.host.scratch(self.workers * (pixels + 1) * call.form.channels, call.form.real)
+            self.planes = self.host.scratch(
+                self.workers * copies * (pixels + 1) * call.form.channels, call.form.real
+            )
 
     def fills(self, result: Array) -> None:
         """Packed tasks write lines that are far apart. In a large result, reading them first is a waste."""
@@ -80,7 +93,7 @@ class _Work:
         table = tuple([number for axis, size in axes for number in (size, *call.strides(axis))])
         width, height, depth = (*call.sides, 1, 1)[:3]
         points, weights, origin = (operand or 0 for operand in call.operands)
-        first, second, third = (*more, 0, 0, 0)[:3]
+        first, second, third, sums = (*more, 0, 0, 0, 0)[:4]
         arguments = Arguments(
             value=value,
             image_stride=value.strides[0],
@@ -106,6 +119,7 @@ class _Work:
             first=first,
             second=second,
             third=third,
+            sums=sums,
         )
         kernel.run(self.host, tasks, self.workers, arguments)
 
@@ -157,6 +171,24 @@ def project(
     if call.form.shared_points:  # one task adds up their gradient
         work.together = call.groups
     work.read(kernels.project, value, grad_output, *[x or 0 for x in results])
+
+
+def scatter_and_project(
+    host: Host, call: StridedSamples, value: Array, grad_output: Array, *results: Array | None
+) -> Array:
+    """In one walk where that pays. The bits are the same either way."""
+    work, planes = _Work(host, call), call.images * call.groups
+    even_shares = planes % work.workers == 0 or planes >= 4 * work.workers
+    if work.pattern.by_tap and even_shares and not call.form.shared_points:
+        work.pack(1, copies=2)
+    if not work.pattern.packed:
+        project(host, call, value, grad_output, *results)
+        return scatter(host, call, grad_output)
+    sums = host.empty(value.shape, value.dtype)
+    work.fills(sums)
+    kernel = kernels.project(call.form, work.pattern._replace(scatters=True))
+    work.run(kernel, planes, prod(call.rows[1:]), value, grad_output, *[x or 0 for x in results], sums)
+    return sums
 
 
 def correlate(host: Host, call: StridedSamples, value: Array, query: Array, out: Array) -> None:

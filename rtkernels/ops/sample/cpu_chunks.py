@@ -47,6 +47,7 @@ class Arguments(NamedTuple):
     first: Address
     second: Address
     third: Address
+    sums: Address  # for a projection that also scatters, the value's gradient
 
 
 class Pattern(NamedTuple):
@@ -56,6 +57,9 @@ class Pattern(NamedTuple):
     steps: tuple[tuple[int, int], ...]  # the strides of P and N in the points, weights and origin
     packed: bool = False  # a task works on a dense copy of one (image, group)
     past_cache: bool = False  # the result is too large to stay in the caches
+    narrow: bool = False  # a row has one point and a few channels, so vectors run over samples
+    by_tap: bool = False  # a row's first taps are added, then its second ones, and so on
+    scatters: bool = False  # a packed projection scatters too, to sums after each pixel of its plane
 
 
 def capacity_for(form: Form) -> int:
@@ -111,6 +115,13 @@ def move_rows(
                 span = (source + (row * strides[1] + min(own))).load(max(own) - min(own) + 1)
                 numbers = span[[i - min(own) for i in own]].to(real)
                 target.store(numbers + target.load(lanes) if add else numbers)
+
+
+def interleave(vectors: list[Value]) -> Value:
+    lanes, joined = vectors[0].lanes, vectors[0]
+    for vector in vectors[1:]:
+        joined = simd.shuffle(joined, vector.padded(joined.lanes), range(joined.lanes + lanes))
+    return joined[[lane + axis * lanes for lane in range(lanes) for axis in range(len(vectors))]]
 
 
 def _polynomials(table: Pointer, taps: int) -> Weigh:

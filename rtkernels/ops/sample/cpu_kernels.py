@@ -3,7 +3,8 @@
 Gather and projection: a task is a tile of rows and a few groups, and any split will do. Scatter: a task owns
 some layers of one image's groups, and adds to them in the order of the samples, so it needs no atomics.
 
-Where each pixel is touched often, a task takes one (image, group) and works on a plane of it.
+Where each pixel is touched often, a task takes one (image, group) and works on a plane of it. A projection
+can then scatter too, in the same walk. cpu_narrow.py has the inner loops for warping an image.
 """
 
 from __future__ import annotations
@@ -14,7 +15,8 @@ from math import gcd
 from operator import or_
 from typing import Any
 
-from rtkernels.ops.sample.cpu_chunks import Arguments, Chunk, Chunks, Pattern, Strided, move_rows
+from rtkernels.ops.sample.cpu_chunks import Arguments, Chunk, Chunks, Pattern, Strided, interleave, move_rows
+from rtkernels.ops.sample.cpu_narrow import NarrowRows
 from rtkernels.ops.sample.strided import Form
 from rtkernels.ops.sampling import planes
 from rtkernels.ops.sampling.taps import PackedPixels, Pixels, Taps, in_place
@@ -35,9 +37,10 @@ class _Task(Chunks):
         self.stride = self.groups * form.channels  # between pixels, and between rows of the output
         self.area, self._map = args.width * args.height * args.depth, Pointer(args.value, dtype)
         if pattern.packed:  # after a spare pixel
-            plane = Pointer(args.planes, form.real) + (worker * (self.area + 1) + 1) * form.channels
-            rows.clear_row(plane + -form.channels, form.channels)
-            self.pixels: Pixels = PackedPixels(plane, form.channels)
+            pitch = form.channels * (1 + pattern.scatters)
+            plane = Pointer(args.planes, form.real) + (worker * (self.area + 1) + 1) * pitch
+            rows.clear_row(plane + -pitch, pitch)
+            self.pixels: Pixels = PackedPixels(plane, pitch)
         else:
             self.pixels = (
                 Pixels(self._map, self.stride) if plain else in_place(self._map, self.stride, form.channels)
@@ -59,18 +62,39 @@ class _Task(Chunks):
         block, first = task // tiles, task % tiles * args.tile
         image, block = (block // self.groups, block % self.groups) if packed else (0, block)
         for group in self.each_group(block):
+            if self.pattern.scatters:
+                self.pixels.first.clear(self.area * self.pixels.stride)
             if packed:
-                planes.pack(*self.plane_and_map(image, group), 0, self.area, _PREFETCH_PIXELS)
+                planes.pack(
+                    *self.plane_and_map(image, group), 0, self.area, _PREFETCH_PIXELS, self.pixels.stride
+                )
             start, end = image * count + first, image * count + minimum(first + args.tile, count)
-            # Groups share their results' cache lines, so each starts at another row and wraps round.
-            middle = start + (end - start) * group // self.groups if packed else start
-            for half in loop(0, 1 + packed):
-                for chunk in self.each(
-                    select(half == 0, middle, start), select(half == 0, end, middle), group
-                ):
-                    if not packed:
-                        self.pixels.first = self.map_of(chunk.image, group)
-                    yield group, chunk
+            for chunk in self.each_staggered(start, end, group) if packed else self.each(start, end, group):
+                if not packed:
+                    self.pixels.first = self.map_of(chunk.image, group)
+                yield group, chunk
+            if self.pattern.scatters:
+                self._unpack_sums(image, group)
+
+    def _unpack_sums(self, image: Any, group: Value) -> None:
+        width, past_cache = self.form.channels, self.pattern.past_cache
+        out = Pointer(self.args.sums, self.form.value_dtype) + (
+            image * self.area * self.stride + group * width
+        )
+        sums = self.pixels.first + width
+        planes.unpack(sums, out, self.stride, width, self.area, _PREFETCH_PIXELS, past_cache, 2 * width)
+        fence()
+
+    def each_staggered(self, start: Value, end: Value, group: Value) -> Iterator[Chunk]:
+        """Groups share their results' cache lines, so each starts at another row and wraps round."""
+        middle = start + (end - start) * group // self.groups
+        for half in loop(0, 2):
+            yield from self.each(select(half == 0, middle, start), select(half == 0, end, middle), group)
+
+    def put_weighted_taps(self, chunk: Chunk) -> None:
+        for first in self.vectors(chunk):
+            stencil = self.stencil(first)
+            self.taps.put(first, self.pixels.entries(stencil.pixels()), stencil.weights(self.weights(first)))
 
     def prefetch(self, chunk: Chunk, row: Value, *others: Strided) -> None:
         """That row of the next chunk. One group's rows are too far apart for the hardware to foresee."""
@@ -95,11 +119,7 @@ def gather(form: Form, pattern: Pattern) -> Body:
     def body(number: Value, worker: Value, args: Any) -> None:
         task, whole = _Task(form, pattern, args, worker, form.value_dtype), bool(pattern.points)
         for group, chunk in task.tile(number):
-            for first in task.vectors(chunk):
-                stencil = task.stencil(first)
-                task.taps.put(
-                    first, task.pixels.entries(stencil.pixels()), stencil.weights(task.weights(first))
-                )
+            task.put_weighted_taps(chunk)
             for row in loop(0, chunk.rows):
                 task.prefetch(chunk, row, *[] if pattern.past_cache else [task.rows_of(chunk, group)])
                 out = task.channels(chunk.row + row, group, "" if whole else form.real)
@@ -114,7 +134,13 @@ def gather(form: Form, pattern: Pattern) -> Body:
         if pattern.past_cache:
             fence()
 
-    return body
+    def narrow_body(number: Value, worker: Value, args: Any) -> None:
+        task = _Task(form, pattern, args, worker, form.value_dtype)
+        narrow = NarrowRows(task, task.pixels, task.area)
+        for group, chunk in task.tile(number):
+            narrow.gather(chunk, task.rows_of(chunk, group))
+
+    return narrow_body if pattern.narrow else body
 
 
 def _rows_of_image(args: Any, image: Value) -> Iterator[tuple[Value, Value]]:
@@ -145,7 +171,9 @@ def scatter(form: Form, pattern: Pattern, striped: bool) -> Body:
                 task.prefetch(chunk, row, task.rows_of(chunk, group))
                 samples = row * chunk.points, (row + 1) * chunk.points
                 gradient = task.channels(chunk.row + row, group)
-                task.taps.scatter(task.pixels, *samples, gradient, striped, by_tap=form.taps == 8)
+                task.taps.scatter(
+                    task.pixels, *samples, gradient, striped, by_tap=pattern.by_tap or form.taps == 8
+                )
 
     def body(number: Value, worker: Value, args: Any) -> None:
         task = _Task(form, pattern, args, worker, form.value_dtype if pattern.packed else form.real, striped)
@@ -166,7 +194,7 @@ def scatter(form: Form, pattern: Pattern, striped: bool) -> Body:
                 for pixel in loop(0, layers * per_layer):
                     rows.clear_row(task.pixels.first + pixel * task.stride, form.channels)
             for first, end in _rows_of_image(args, image):
-                for chunk in task.each(first, end, group):
+                for chunk in task.each_staggered(first, end, group):  # the order of a packed projection
                     add_chunk(task, chunk, group, top, layers)
             if pattern.packed:
                 planes.unpack(
@@ -176,13 +204,6 @@ def scatter(form: Form, pattern: Pattern, striped: bool) -> Body:
             fence()
 
     return body
-
-
-def _interleave(vectors: list[Value]) -> Value:
-    lanes, joined = vectors[0].lanes, vectors[0]
-    for vector in vectors[1:]:
-        joined = simd.shuffle(joined, vector.padded(joined.lanes), range(joined.lanes + lanes))
-    return joined[[lane + axis * lanes for lane in range(lanes) for axis in range(len(vectors))]]
 
 
 def _result(task: _Task, chunk: Chunk, address: Value, width: int, group: Value | None) -> Strided:
@@ -210,6 +231,29 @@ def _add_by_row(task: _Task, chunk: Chunk, group: Value, by_parameter: list[Poin
                     out[i] += terms[sample]
 
 
+def _find_dots(task: _Task, chunk: Chunk, group: Value, results: list[Strided]) -> None:
+    def gradients_of(first: Value, count: int) -> list[Pointer]:
+        alike = gcd(task.pattern.points, count)  # so many samples in turn are of one row
+        own = [(first + i) // (task.pattern.points or task.capacity) for i in range(0, count, alike)]
+        found = [task.channels(chunk.row + minimum(row, chunk.rows - 1), group) for row in own]
+        return [row for row in found for _ in range(alike)]
+
+    for first in task.vectors(chunk):
+        task.taps.put(first, task.pixels.entries(task.stencil(first).pixels()))
+    for first in task.vectors(chunk):
+        for row in loop(first // chunk.points, (first + task.lanes) // chunk.points):
+            task.prefetch(chunk, row, task.rows_of(chunk, group), *results)
+        task.taps.project_each(task.pixels, first, task.lanes, gradients_of)
+
+
+def _find_dots_and_scatter(task: _Task, chunk: Chunk, group: Value, results: list[Strided]) -> None:
+    task.put_weighted_taps(chunk)
+    for row in loop(0, chunk.rows):
+        task.prefetch(chunk, row, task.rows_of(chunk, group), *results)
+        gradient = task.channels(chunk.row + row, group)
+        task.taps.project_and_scatter_row(task.pixels, row * chunk.points, chunk.points, gradient)
+
+
 @cpu_kernel(Arguments)
 def project(form: Form, pattern: Pattern) -> Body:
     def body(number: Value, worker: Value, args: Any) -> None:
@@ -217,30 +261,22 @@ def project(form: Form, pattern: Pattern) -> Body:
         axes, lanes, taps = task.axes, task.lanes, task.taps
         by_points, by_weights = on_stack(task.capacity * axes, form.real), on_stack(task.capacity, form.real)
         by_parameter = [on_stack(task.capacity, form.real) for _ in range(form.filter.parameters)]
+        narrow = pattern.narrow and NarrowRows(task, task.pixels, task.area)
         for group, chunk in task.tile(number):
-
-            def gradients_of(
-                first: Value, count: int, chunk: Chunk = chunk, group: Value = group
-            ) -> list[Pointer]:
-                alike = gcd(pattern.points, count)  # so many samples in turn are of one row
-                own = [(first + i) // (pattern.points or task.capacity) for i in range(0, count, alike)]
-                found = [task.channels(chunk.row + minimum(row, chunk.rows - 1), group) for row in own]
-                return [row for row in found for _ in range(alike)]
-
             results = [
                 _result(task, chunk, args.first, axes, None if form.shared_points else group),
                 _result(task, chunk, args.second, 1, group),
             ]
-            for first in task.vectors(chunk):
-                taps.put(first, task.pixels.entries(task.stencil(first).pixels()))
-            for first in task.vectors(chunk):
-                for row in loop(first // chunk.points, (first + lanes) // chunk.points):
-                    task.prefetch(chunk, row, task.rows_of(chunk, group), *results)
-                taps.project_each(task.pixels, first, lanes, gradients_of)
+            if narrow:
+                narrow.project(chunk, task.rows_of(chunk, group), taps, results[0])
+            elif pattern.scatters:
+                _find_dots_and_scatter(task, chunk, group, results)
+            else:
+                _find_dots(task, chunk, group, results)
             for first in task.vectors(chunk):
                 by_weights[first], *slopes = task.stencil(first).interpolate(taps.dots(first, lanes))
                 slopes = [slope * task.weights(first) for slope in slopes]
-                by_points[first * axes] = _interleave(slopes[:axes])
+                by_points[first * axes] = interleave(slopes[:axes])
                 for terms, slope in zip(by_parameter, slopes[axes:], strict=True):
                     terms[first] = slope
             with when(args.first != 0):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from math import gcd
 from typing import Any
 
 from rtkernels.runtime.arrays import ITEMSIZE
@@ -76,7 +77,7 @@ def in_place(first: Pointer, stride: Any, width: int) -> Pixels:
     return AddressedPixels(first, stride, width) if width <= _MOST_ADDRESSED else Pixels(first, stride)
 
 
-def _product(left: list[Value], right: list[Value]) -> Value:
+def dot(left: list[Value], right: list[Value]) -> Value:
     """A vector whose lanes add up to the dot product of two rows."""
     total = left[0] * right[0]
     for a, b in zip(left[1:], right[1:], strict=True):
@@ -209,7 +210,7 @@ class Taps:
                         ]
                     slot = start + sample + tap * self.capacity
                     sums = rows.sum_each(
-                        [_product(self._read(source, slot + i, first, run), vectors[i]) for i in range(group)]
+                        [dot(self._read(source, slot + i, first, run), vectors[i]) for i in range(group)]
                     )
                     self._dots[slot] = (self._dots + slot).load(group) + sums
 
@@ -224,7 +225,7 @@ class Taps:
             for start in loop(0, self.taps * self.capacity, group):
                 products = []
                 for slot in (start + i for i in range(group)):
-                    products.append(_product(self._read(source, slot, first, run), vectors))
+                    products.append(dot(self._read(source, slot, first, run), vectors))
                     self._add(target.at(self._pixels[slot], first, self._nowhere), slot, run, vectors)
                 self._dots[start] = (self._dots + start).load(group) + rows.sum_each(products)
 
@@ -248,12 +249,37 @@ class Taps:
                 for tap in loop(0, self.taps, together):
                     slots = [sample + (tap + i) * self.capacity for i in range(together)]
                     reads = [(slot + i, own) for slot in slots for i, own in enumerate(vectors)]
-                    sums = rows.sum_each(
-                        [_product(self._read(source, at, first, run), own) for at, own in reads]
-                    )
+                    sums = rows.sum_each([dot(self._read(source, at, first, run), own) for at, own in reads])
                     for i, slot in enumerate(slots):
                         earlier = select(constant(0, "int64") == first, -0.0, (self._dots + slot).load(group))
                         self._dots[slot] = sums[i * group : (i + 1) * group] + earlier
+
+    def project_and_scatter_row(self, source: Pixels, start: Value, count: int, gradient: Pointer) -> None:
+        """`project_each`, and `scatter` by tap, with the same bits, for the `count` samples of one row.
+
+        Each pixel's sums lie right after it.
+        """
+        lanes = rows.vector_lanes(self.real)
+        together = gcd(self.taps, lanes // gcd(count, lanes))  # taps, so that their dots fill whole vectors
+        for first, run in rows.blocks(self.width, self.real):
+            vectors = [(gradient + first + at).load(n).to(self.real) for at, n in run]
+            for tap in loop(0, self.taps, together):
+                slots = [start + (tap + i) * self.capacity for i in range(together)]
+                products = []
+                for slot in (slot + i for slot in slots for i in range(count)):
+                    products.append(dot(self._read(source, slot, first, run), vectors))
+                    self._add(source.at(self._pixels[slot], first + self.width), slot, run, vectors)
+                products += products[-1:] * (-len(products) % lanes)
+                sums = [rows.sum_each(products[at : at + lanes]) for at in range(0, len(products), lanes)]
+                for i, slot in enumerate(slots):
+                    own = vector_of(
+                        [sums[at // lanes][at % lanes] for at in range(i * count, (i + 1) * count)]
+                    )
+                    earlier = select(constant(0, "int64") == first, -0.0, (self._dots + slot).load(count))
+                    self._dots[slot] = own + earlier
+
+    def put_dots(self, first: Any, tap: int, dots: Value) -> None:
+        self._dots[first + tap * self.capacity] = dots
 
     def dots(self, first: Any, lanes: int) -> list[Value]:
         return [(self._dots + first + tap * self.capacity).load(lanes) for tap in range(self.taps)]

@@ -1,8 +1,10 @@
 """What is particular to `sample`. tests/conformance has the rest."""
 
+import ctypes
 import itertools
 import math
 import mmap
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ import rtkernels
 from rtkernels.ops.sample import cpu
 from rtkernels.ops.sample.record import sample as record
 from rtkernels.ops.sample.record.sample import Sample
+from rtkernels.runtime import route
 from rtkernels.runtime.cpu import threads as cpu_threads
 from rtkernels.torch import memory
 from rtkernels.verify.calls import Call
@@ -93,9 +96,10 @@ def test_half_offsets_far_from_the_origin_stay_accurate(device):
     [
         Sample(rows=300, images=1, dtype=torch.bfloat16, channels=32, space=(3, 4, 5)),
         Sample(rows=90, batch=True, images=1),
+        Sample(rows=900, images=1, groups=1, channels=3, points=1, space=(30, 40)),
     ],
 )
-def test_dense_planes_and_stripes_give_the_same_bits(monkeypatch, threads, case):
+def test_dense_planes_stripes_and_one_walk_give_the_same_bits(monkeypatch, threads, case):
     monkeypatch.setattr(cpu, "_CACHED_BYTES", 0)
     monkeypatch.setattr(cpu_threads, "_WORK_PER_WORKER", 1)
     call, found = case.call(), []
@@ -104,6 +108,48 @@ def test_dense_planes_and_stripes_give_the_same_bits(monkeypatch, threads, case)
         found.append(results(call))
         assert_identical(found[-1], found[0])
     assert_close(found[0], oracle(call))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"channels": 3, "groups": 1},
+        {"channels": 1, "space": (9, 10, 11), "border": ("wrap", "reflect", "clamp")},
+        {"channels": 2, "dtype": torch.float16, "method": "nearest", "shared_points": True},
+    ],
+)
+def test_rows_of_one_point_and_a_few_channels(change):
+    """Whole vectors of samples lie inside the map, or partly on its last pixel, or anywhere."""
+    case = Sample(rows=300, points=1, **{"space": (30, 40)} | change)
+    for placement in ("inside", "whole", "borders", "not finite"):
+        assert_right(replace(case, placement=placement).call())
+
+
+@pytest.mark.posix
+def test_three_channels_are_not_read_past_the_end_of_the_map():
+    page = torch.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), dtype=torch.float32).view(2, -1)
+    value = page[0, -48:].copy_(torch.randn(48)).view(1, 4, 4, 1, 3)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page[1].data_ptr()), mmap.PAGESIZE, 0) == 0
+    call = Sample(images=1, rows=256, groups=1, channels=3, points=1, space=(4, 4)).call()
+    assert_right(call.map(lambda _: value, (0,)))
+
+
+def test_a_gradient_from_one_walk_has_derivatives_too():
+    def penalty(value, points, weights):
+        where = points, weights, None, None, None, "linear", "zeros", []
+        if route.current.route == "reference":
+            found = torch.autograd.grad(rtkernels.sample(*leaves), leaves, incoming, create_graph=True)
+        else:
+            both = torch.ops.rtkernels.sample_scatter_and_project
+            found = both(incoming, value, [True, True, False], *where, "auto")
+        return torch.autograd.grad(sum(x.square().sum() for x in found), [incoming, *leaves])
+
+    call = Sample(dtype=torch.float64).call()
+    leaves = [x.requires_grad_() for x in call.args]
+    incoming = torch.randn_like(call.run()).requires_grad_()
+    with rtkernels.backend("reference"):
+        expected = penalty(*leaves)
+    assert_close(penalty(*leaves), expected)
 
 
 @pytest.mark.parametrize("shape", [(2, 0, 9, 2, 16), (2, 6, 9, 2, 0)])
