@@ -28,6 +28,11 @@ STORIES = {
         "look passes",
         "inputs look",
     ],
+    "6-splat-and-correlate": [
+        "agrees with shifted products",
+        "background (0, 0), patch (4, -3)",
+        "agrees with grid_sample's transpose",
+    ],
 }
 
 
