@@ -4,6 +4,7 @@
 # Usage: scripts/gpu_checks.sh [PART ...]        With no part, all of them in turn.
 #   tests, tests-FOLDER    the GPU tests: all, or those under tests/FOLDER
 #   translator             the same PTX on the card and through the CPU's translator, against the same values
+#   extensions             every test of the loader, with its fixtures on the card and on the CPU
 #   memcheck, racecheck    `rtkernels check cuda` under that tool of compute-sanitizer
 #   bench-SUITE            one suite of `rtkernels bench`
 #   tune                   `rtkernels tune`, into a file of its own; the user's tuning is left alone
@@ -16,10 +17,10 @@ python=${PYTHON:-python3}
 out=${OUT:-gpu-report}
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
-[[ $# == 0 ]] && set -- tests translator memcheck racecheck bench-{attention,roi,sample,dcn,forms,boxes} tune
+[[ $# == 0 ]] && set -- tests translator extensions memcheck racecheck bench-{attention,roi,sample,dcn,forms,boxes} tune
 for part in "$@"; do
-  [[ $part =~ ^(tests|(tests|bench)-[a-z_]+|translator|memcheck|racecheck|tune)$ ]] || {
-    echo "Unknown part '$part'; expected tests, tests-FOLDER, translator, memcheck, racecheck, bench-SUITE or tune." >&2
+  [[ $part =~ ^(tests|(tests|bench)-[a-z_]+|translator|extensions|memcheck|racecheck|tune)$ ]] || {
+    echo "Unknown part '$part'; expected tests, tests-FOLDER, translator, extensions, memcheck, racecheck, bench-SUITE or tune." >&2
     exit 2
   }
 done
@@ -55,6 +56,9 @@ for part in "$@"; do
     ;;
   translator)
     logged "$python" -m pytest -v tests/runtime/ptx
+    ;;
+  extensions)
+    logged "$python" -m pytest -v tests/cpp_extension
     ;;
   memcheck | racecheck)
     # Torch's caching allocator would hide an overrun inside one of its large blocks.

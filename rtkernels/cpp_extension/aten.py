@@ -80,6 +80,8 @@ def _note(extension: Extension, has_effects: bool = False) -> None:
 
 def _call(extension: Extension, name: str, is_method: bool, arguments: tuple[Any, ...]) -> Any:
     overloads = schemas.overloads(name, is_method)
+    if isinstance(arguments[0], Options):  # torch 0.4 wrote zeros(x.type(), sizes)
+        arguments = (*arguments[1:], arguments[0])
     fitting = ((x, _bound(x, arguments, converts)) for converts in (False, True) for x in overloads)
     overload, values = next(((x, values) for x, values in fitting if values is not None), (None, {}))
     if overload is None:

@@ -22,7 +22,7 @@ _EMPTY = """
     valarray bitset typeinfo typeindex locale regex any variant execution
 """
 _STAND_INS = {
-    r"(torch|ATen|c10|caffe2|TH|THC|pybind11)/.*": TORCH,
+    r"(torch|ATen|c10|caffe2|TH|THC|pybind11)/.*|bits/stdc\+\+\.h": TORCH,
     r"cub/(cub\.cuh|device/.*)": _CUB,
     r"thrust/.*": _THRUST,
     rf"sys/.*|{'|'.join(map(re.escape, _EMPTY.split()))}": "",

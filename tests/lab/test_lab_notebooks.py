@@ -33,6 +33,7 @@ STORIES = {
         "background (0, 0), patch (4, -3)",
         "agrees with grid_sample's transpose",
     ],
+    "7-load-an-extension": ["x must be one image, and not [1, 120, 128]", "mirror FAILS", "race"],
 }
 
 

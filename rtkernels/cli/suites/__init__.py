@@ -3,4 +3,4 @@
 Each is a module with `contests(device) -> Rows`. It leaves out the peers, or rows, that cannot run here.
 """
 
-SUITES = ("forms", "filters", "startup", "kernels", "onnx", "models", "deformable")
+SUITES = ("forms", "filters", "startup", "kernels", "extensions", "onnx", "models", "deformable")
