@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.utils._device
 from torch import Tensor
+from torch.nn.parameter import UninitializedTensorMixin, is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rtkernels.compat._callers import called_by_program
@@ -19,7 +20,7 @@ _placed = WeakIdKeyDictionary()  # the tensors that the program has put on its G
 
 def _may_share(source: Tensor, result: Tensor) -> bool:
     """A parameter must stay the object that its optimizer holds, and cannot be changed in place anyway."""
-    return result is not source or source.requires_grad
+    return result is not source or source.requires_grad or is_lazy(source)
 
 
 def _uploaded(source: Tensor, result: Tensor) -> Tensor:
@@ -119,6 +120,8 @@ def redirect() -> None:
     wrap(Tensor, "type", _type)
     wrap(Tensor, "pin_memory", lambda original: lambda self, device=None: self.clone())
     wrap(Tensor, "record_stream", lambda original: lambda self, stream: None)
+    # A lazy layer's parameters allow only the methods on this list, which holds the originals.
+    UninitializedTensorMixin._allowed_methods += [Tensor.to, Tensor.cpu]
     for kind in _TYPES:
         setattr(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
     change_arguments(torch, "set_default_tensor_type", t=_cpu_type)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 import torchvision
 from torch import nn
 
@@ -41,6 +42,16 @@ def test_every_way_to_name_a_gpu_gives_the_cpu(gpu):
     with torch.device("cuda"):
         made.append(torch.ones(2))
     assert all(each.device.type == "cpu" and each.tolist() == [1, 1] for each in made)
+
+
+def test_a_default_device_lazy_layers_and_a_pinning_loader():
+    torch.set_default_device("cuda")
+    assert torch.ones(1).is_cpu
+    torch.set_default_device(None)
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()).cuda().cpu().to("cuda")
+    with pytest.warns(UserWarning, match="pin"):
+        (batch,) = torch.utils.data.DataLoader(torch.rand(4, 2), 4, pin_memory=True)
+    assert model(batch.cuda(non_blocking=True)).shape == (4, 3)
 
 
 def test_other_devices_are_left_alone():
@@ -150,6 +161,20 @@ def test_mixed_precision():
     assert layer.weight.item() == pytest.approx(before - 1)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_block_is_repeated_under_the_same_autocast(reentrant):
+    dtypes, x = [], torch.ones(1, 1, device="cuda", requires_grad=True)
+
+    def block(x):
+        dtypes.append((product := x.detach() @ x.detach()).dtype)
+        return x * product
+
+    with torch.autocast("cuda", torch.bfloat16):
+        output = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=reentrant)
+    output.backward()
+    assert dtypes == [torch.bfloat16] * 2
+
+
 @pytest.mark.parametrize("where", [None, "cuda", torch.device("cuda:1"), lambda storage, _: storage.cuda(0)])
 def test_a_checkpoint_from_a_gpu_loads(where):
     saved, from_gpu = io.BytesIO(), io.BytesIO()
@@ -182,6 +207,8 @@ def test_torch_still_knows_its_functions():
     compiled = torch.compile(lambda x: shifted(x.cuda()) * torch.ones(2, device="cuda"), backend="eager")
     for function in (torch.jit.script(shifted), compiled):
         assert function(torch.ones(2)).tolist() == [2, 2]
+    saved = io.BytesIO(torch.jit.script(shifted).save_to_buffer())
+    assert torch.jit.load(saved, map_location="cuda")(torch.ones(2)).tolist() == [2, 2]
     assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros
 
 
