@@ -115,7 +115,7 @@ def _environment(folder: Path, address: Any, key: bytes) -> dict[str, str]:
 
 def _serve(listener: Listener) -> list[str]:
     """Completes wheels until it is sent None. Gives the errors."""
-    errors = []
+    errors: list[str] = []
     while True:
         with listener.accept() as build:
             if (request := build.recv()) is None:
