@@ -135,7 +135,7 @@ class Extension:
         failed: list[guises.Attempt] = []
         # Whoever asks for the emulator wants the kernels checked, and not a CPU path.
         guise: int | None = function.guise or -(guises.KERNELS_FIRST or emulator.is_wanted())
-        while guise is not None:
+        while (tried := guise) is not None:
             if kept := [*held.records]:
                 held.describe_all()  # Python may have resized what an earlier call kept
             self.memory.recent.clear()
@@ -149,7 +149,7 @@ class Extension:
                     return result
                 guise = None if failed else guises.ALL_CUDA
             except BaseException as error:
-                attempt = self._attempt(guise, error)
+                attempt = self._attempt(tried, error)
                 self._clean_up(kept)
                 if not attempt:
                     raise
