@@ -10,6 +10,7 @@ nav:
   - docs/install.md
   - Your own CUDA:
       - docs/cuda-on-the-cpu.md
+      - docs/extensions.md
       - docs/lab.md
   - Operators:
       - docs/operators.md
