@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.utils._device
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin, is_lazy
+from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rtkernels.compat._callers import called_by_program
@@ -121,7 +121,7 @@ def redirect() -> None:
     wrap(Tensor, "pin_memory", lambda original: lambda self, device=None: self.clone())
     wrap(Tensor, "record_stream", lambda original: lambda self, stream: None)
     # A lazy layer's parameters allow only the methods on this list, which holds the originals.
-    UninitializedTensorMixin._allowed_methods += [Tensor.to, Tensor.cpu]
+    vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods += [Tensor.to, Tensor.cpu]
     for kind in _TYPES:
         setattr(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
     change_arguments(torch, "set_default_tensor_type", t=_cpu_type)
