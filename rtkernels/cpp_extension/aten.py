@@ -89,6 +89,8 @@ def _call(extension: Extension, name: str, is_method: bool, arguments: tuple[Any
         known = "".join(f"\n  {each.operator._schema}" for each in overloads)
         raise RuntimeError(f"torch has no `{name}` that takes ({given}). It has:{known or ' none'}")
     _note(extension, name.endswith(("_", "_out")) and name not in _REPEATABLE)
+    if isinstance(mask := values.get("mask"), Tensor) and mask.dtype == torch.uint8:  # as before torch 1.2
+        values["mask"] = mask.bool()
     options = Options()
     if any(each.kind == schemas.OPTIONS for each in overload.parameters):
         given_options = values.pop("dtype", None)

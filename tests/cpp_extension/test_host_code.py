@@ -15,7 +15,7 @@ def test_operators(host, place):
     expected = [
         *(*x.max(1), x.max(), x.abs(), (2 * y + 3 * x)[None], x @ x.T),
         *(torch.cat([x, 1 - x / 2], -1).sum(0, True), x.argsort(-1, True), x[x > 0], x.int(), (2**x).std(0)),
-        *((x[2, 3] + 3).cpu(), torch.tensor([1, 2]), x[2:].clamp(max=0.5), x.new_ones(2)),
+        *((x[2, 3] + 3).cpu(), torch.tensor([1, 2]), x[2:].clamp(max=0.5), x.new_ones(2), x[x > 0]),
     ]
     torch.testing.assert_close(host.operators(x), expected)
 

@@ -19,7 +19,7 @@ std::vector<Tensor> operators(Tensor x) {
   return {top, where, x.max(), torch::max(x, -x), y, product, torch::cat({x, 1 - x / 2}, -1).sum({0}, true),
           std::get<1>(x.sort(-1, true)), x.index({x > 0}), x.to(torch::kInt), torch::pow(2, x).std(0),
           torch::full({}, x[2][3].item<float>() + y.dim()), torch::tensor({1, 2}), x.split(2)[1].clamp({}, 0.5),
-          at::ones(x.type(), {2})};
+          at::ones(x.type(), {2}), x.masked_select((x > 0).to(at::kByte))};
 }
 
 Tensor padded(Tensor x) {
