@@ -134,8 +134,9 @@ class Extension:
         shared, held = self.wire.shared, self.held
         failed: list[guises.Attempt] = []
         # Whoever asks for the emulator wants the kernels checked, and not a CPU path.
-        guise: int | None = function.guise or -(guises.KERNELS_FIRST or emulator.is_wanted())
-        while (tried := guise) is not None:
+        following: int | None = function.guise or -(guises.KERNELS_FIRST or emulator.is_wanted())
+        while following is not None:
+            guise: int = following
             if kept := [*held.records]:
                 held.describe_all()  # Python may have resized what an earlier call kept
             self.memory.recent.clear()
@@ -147,15 +148,15 @@ class Extension:
                     if failed:
                         function.guise = guise
                     return result
-                guise = None if failed else guises.ALL_CUDA
+                following = None if failed else guises.ALL_CUDA
             except BaseException as error:
-                attempt = self._attempt(tried, error)
+                attempt = self._attempt(guise, error)
                 self._clean_up(kept)
                 if not attempt:
                     raise
                 self.said.clear()
                 failed.append(attempt)
-                guise = guises.next_guise(failed)
+                following = guises.next_guise(failed)
             finally:
                 held.sweep()
                 if self.said:
