@@ -31,11 +31,8 @@ def program_of(text):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if _EXAMPLE.search(page.read_text("utf-8"))], ids=lambda page: page.stem
 )
-def test_the_examples_run(page, tmp_path, monkeypatch, tuning_path, request):
+def test_the_examples_run(page, tmp_path, monkeypatch, tuning_path):
     program = program_of(page.read_text("utf-8"))
-    if page.name == "README.md":
-        reason = "the README's example is still a fragment; delete these three lines once it runs"
-        request.applymarker(pytest.mark.xfail(raises=NameError, strict=True, reason=reason))
     (script := tmp_path / f"{page.name}.py").write_text(program, "utf-8")
     if _PATCHES_THE_PROCESS.search(program):
         execute(sys.executable, script, cwd=tmp_path)
