@@ -11,6 +11,8 @@ from rtkernels.runtime.ptx.neighbours import neighbours
 from rtkernels.runtime.ptx.state import LAUNCH, UNIT, Fault, State
 from rtkernels.runtime.ptx.thread import Body, Thread
 
+_MOST_OPTIMISED_INSTRUCTIONS = 6000  # of a function; LLVM takes minutes over one that holds many dtypes
+
 
 class Lowering(Thread):
     def __init__(self, context: Context, body: Body, exported: bool) -> None:
@@ -34,7 +36,8 @@ class Lowering(Thread):
         code, (*blocks, end) = self.code, self.body.blocks
         if not self.is_kernel and not self.mode.trusted:
             self._push_frame()
-            if not any(block.loop for block in blocks) and not self.mode.in_step:
+            is_huge = sum(len(block.instructions) for block in blocks) > _MOST_OPTIMISED_INSTRUCTIONS
+            if is_huge or not (self.mode.in_step or any(block.loop for block in blocks)):
                 code.attributes += " noinline optnone"  # it would take longer to optimise than to run
         if self._resumes:
             cases = {block.index + 1: label for block, label in self._resumes.items()}
