@@ -33,6 +33,7 @@ nav:
       - docs/api.md
       - docs/limits.md
       - docs/process-wide-effects.md
+      - CHANGELOG.md
   - Development:
       - CONTRIBUTING.md
       - docs/architecture.md

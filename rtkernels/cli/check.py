@@ -12,7 +12,7 @@ from rtkernels import __version__
 from rtkernels.cli import CommandError
 from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import operator_names
-from rtkernels.runtime import cuda
+from rtkernels.runtime.cuda import gpu
 from rtkernels.tune.tuner import described
 from rtkernels.verify.backends import BACKENDS, has_gpu, status
 from rtkernels.verify.records import functions
@@ -41,7 +41,7 @@ def _verify(backend: str, full: bool) -> bool:
 
 
 def _print_tuning() -> None:
-    for card in dict.fromkeys(cuda.card(f"cuda:{index}") for index in range(torch.cuda.device_count())):
+    for card in dict.fromkeys(gpu.card(f"cuda:{index}") for index in range(torch.cuda.device_count())):
         entries, _ = tuning_file.read(card, operator_names())  # the first launch warns of the others
         state = (
             f"from {tuning_file.path()}" if entries else "none, so the defaults; `rtkernels tune` makes one"

@@ -29,9 +29,9 @@ from rtkernels.cli import CommandError, _wheels
 from rtkernels.compat._building import STARTUP_FOLDER
 from rtkernels.cpp_extension import compiling, gpu, installed, loading
 from rtkernels.cpp_extension.recipe import Recipe
-from rtkernels.runtime import nvrtc
+from rtkernels.runtime.cuda import nvrtc
+from rtkernels.runtime.cuda.toolkit import NoCompiler
 from rtkernels.runtime.errors import CompileError
-from rtkernels.runtime.toolkit import NoCompiler
 
 _USAGE = "rtkernels install [PIP ARGUMENTS] PATH_OR_REQUIREMENT"
 _NVCC = """#!/bin/sh

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from rtkernels.cli import CommandError
 from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import operator_names
-from rtkernels.runtime import cuda
+from rtkernels.runtime.cuda import gpu
 from rtkernels.tune.sites import Site
 from rtkernels.tune.tuner import OutOfTime, Stage, Tuner, candidate_kernels, described, parameters_of
 from rtkernels.verify.backends import has_gpu, status
@@ -63,7 +63,7 @@ def _target(name: str) -> tuple[str, str, str]:
     works, remark = status("cuda")
     if not works:
         raise CommandError(f"tuning times kernels on a GPU, and {remark} The CPU kernels need no tuning.")
-    return "cuda", device, cuda.card(device)
+    return "cuda", device, gpu.card(device)
 
 
 def _steps(names: list[str], dtypes: list[str]) -> list[_Step]:

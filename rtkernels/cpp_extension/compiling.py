@@ -15,9 +15,10 @@ from pathlib import Path
 from rtkernels.cpp_extension import declarations, includes, repairs, sources
 from rtkernels.cpp_extension.recipe import Flags
 from rtkernels.cpp_extension.sources import Unit
-from rtkernels.runtime import caches, forks, nvrtc
+from rtkernels.runtime import caches, forks
+from rtkernels.runtime.cuda import nvrtc
+from rtkernels.runtime.cuda.toolkit import OWN_HEADERS
 from rtkernels.runtime.errors import CompileError, Unsupported
-from rtkernels.runtime.toolkit import OWN_HEADERS
 
 START = "rtkernels_begin"  # of each file that has something to do when the extension loads
 _OPTIONS = ("-default-device", "-rdc=true", "-lineinfo", "-w", "-DRTKERNELS_EXTENSION")

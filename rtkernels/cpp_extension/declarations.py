@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from rtkernels.cpp_extension import schemas
-from rtkernels.runtime.toolkit import OWN_HEADERS
+from rtkernels.runtime.cuda.toolkit import OWN_HEADERS
 
 _RESULTS = {
     "Tensor": "Tensor",

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from rtkernels.cpp_extension import machine_code
-from rtkernels.runtime import cuda, nvrtc, ptx
+from rtkernels.runtime import ptx
+from rtkernels.runtime.cuda import gpu, nvrtc
 
 _SHARED_BYTES_UNASKED = 48 << 10
 _MOST_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -44,7 +45,7 @@ def architecture() -> int:
 
 
 def attribute(number: int, index: int) -> int:
-    return cuda.load_cupy().cuda.runtime.deviceGetAttribute(number, index)
+    return gpu.load_cupy().cuda.runtime.deviceGetAttribute(number, index)
 
 
 class Modules:
@@ -58,7 +59,7 @@ class Modules:
         """The module that has this kernel or variable, its context, and the symbol's name in it."""
         part = machine_code.part_with(self._program, symbol, _capability(index))
         if (part.key, index) not in self._loaded:
-            self._loaded[part.key, index] = cuda.load_image(part.image(), f"cuda:{index}")
+            self._loaded[part.key, index] = gpu.load_image(part.image(), f"cuda:{index}")
         return *self._loaded[part.key, index], machine_code.name_on_gpu(symbol)
 
     def variable(self, symbol: str, index: int) -> torch.Tensor:
@@ -75,7 +76,7 @@ class Modules:
         """Gives `start(*grid, *block, shared_bytes)`, for a kernel whose arguments lie at `parameters`."""
         from rtkernels.torch import private  # late, since the package registers our own operators
 
-        driver, (module, context, name) = cuda.load_cupy().cuda.driver, self._module(symbol, index)
+        driver, (module, context, name) = gpu.load_cupy().cuda.driver, self._module(symbol, index)
         offsets = [offset for offset, _ in self._program.parameters(symbol)]
         table = (ctypes.c_void_p * len(offsets))(*(parameters + offset for offset in offsets))
         function, stream_of, allowed = None, private.current_stream, 0

@@ -7,7 +7,7 @@ from collections.abc import Set
 from functools import cache
 from pathlib import Path
 
-from rtkernels.runtime.toolkit import OWN_HEADERS
+from rtkernels.runtime.cuda.toolkit import OWN_HEADERS
 
 TORCH = "rtkernels/torch/all.h"
 _CUB, _THRUST = "rtkernels/algorithms/cub.h", "rtkernels/algorithms/thrust.h"

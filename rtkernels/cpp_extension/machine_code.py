@@ -14,7 +14,8 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from rtkernels.cpp_extension import names
-from rtkernels.runtime import caches, forks, nvrtc, ptx
+from rtkernels.runtime import caches, forks, ptx
+from rtkernels.runtime.cuda import nvrtc
 from rtkernels.runtime.errors import CompileError, Unsupported
 from rtkernels.runtime.ptx import syntax
 from rtkernels.runtime.ptx.linking import Linked

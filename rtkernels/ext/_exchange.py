@@ -10,8 +10,9 @@ from rtkernels.arrays.binding import host_on
 from rtkernels.arrays.recording import cannot_record, is_recording
 from rtkernels.ops import checks
 from rtkernels.ops.declaration import Operator
-from rtkernels.runtime import cuda, route
+from rtkernels.runtime import route
 from rtkernels.runtime.arrays import CPU, Array, Shape, dlpack_device, from_dlpack
+from rtkernels.runtime.cuda import gpu
 from rtkernels.runtime.host import CupyHost, Host, NumpyHost
 
 # Their arrays never change, but their DLPack export has no flag to say so.
@@ -106,7 +107,7 @@ class Exchange:
         finally:
             # DLPack makes our stream wait for the caller's, but has no way to make theirs wait for ours.
             if isinstance(self.host, CupyHost) and set(map(_package, self._given.values())) != {"cupy"}:
-                cuda.wait_for(self.host.device, self.host.stream)
+                gpu.wait_for(self.host.device, self.host.stream)
 
     def _destination(self, name: str, shape: Shape) -> Array:
         array, given = self._views[name], self._given[name]

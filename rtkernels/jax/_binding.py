@@ -12,8 +12,8 @@ import numpy as np
 from rtkernels.ops.arguments import Args
 from rtkernels.ops.checks import Description, flat_pairs
 from rtkernels.ops.declaration import Backward, Operator, Settings
-from rtkernels.runtime import cuda
 from rtkernels.runtime.arrays import CPU, from_dlpack
+from rtkernels.runtime.cuda import gpu
 from rtkernels.runtime.host import CupyHost, NumpyHost
 from rtkernels.runtime.route import current, expect_block_open
 
@@ -73,7 +73,7 @@ def _bound(operator: Operator, route: str, settings: Settings) -> Callable[..., 
     def callback(context: Any, written: list[Any], *read: Any) -> None:
         out, arrays = ([from_dlpack(buffer) for buffer in buffers] for buffers in (written, read))
         device = out[0].device
-        with nullcontext() if device == CPU else cuda.using_stream(device, context.stream):
+        with nullcontext() if device == CPU else gpu.using_stream(device, context.stream):
             host = NumpyHost(route) if device == CPU else CupyHost(device, route)
             operator.run(host, operator.join(settings, arrays), out=out)
 

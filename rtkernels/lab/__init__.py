@@ -16,8 +16,8 @@ from rtkernels.lab._sampler import Sampler
 from rtkernels.lab._sources import Source as Source
 from rtkernels.lab._sources import source
 from rtkernels.lab._variant import Variant
+from rtkernels.runtime.cuda.launch import CompileError
 from rtkernels.runtime.emulator import KernelFault
-from rtkernels.runtime.launch import CompileError
 
 __all__ = [
     "CompileError",

@@ -19,8 +19,8 @@ from rtkernels.lab._resources import Resources, has_nvrtc
 from rtkernels.lab._results import Results, Row
 from rtkernels.lab._variant import Variant
 from rtkernels.runtime import route
+from rtkernels.runtime.cuda.launch import CompileError, CudaKernel
 from rtkernels.runtime.emulator import Counts
-from rtkernels.runtime.launch import CompileError, CudaKernel
 from rtkernels.tune.timing import Contest, hold
 from rtkernels.verify.calls import Call
 from rtkernels.verify.cases import Case

@@ -11,9 +11,9 @@ import numpy as np
 from rtkernels.lab._declarations import Declared
 from rtkernels.lab._tokens import stored_text
 from rtkernels.runtime.arrays import ITEMSIZE
-from rtkernels.runtime.launch import CudaKernel
+from rtkernels.runtime.cuda.launch import CudaKernel
+from rtkernels.runtime.cuda.source import C_TYPES, Parameter
 from rtkernels.runtime.route import Overrides
-from rtkernels.runtime.source import C_TYPES, Parameter
 
 _LONG_BITS = 8 * struct.calcsize("l")  # NVRTC follows the host, so 32 on Windows
 # By the compiler's spelling.

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from rtkernels.lab._sources import by_file
-from rtkernels.runtime import emulator, source
+from rtkernels.runtime import emulator
+from rtkernels.runtime.cuda import source
+from rtkernels.runtime.cuda.launch import CudaKernel
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import CudaKernel
 from rtkernels.runtime.route import Overrides
 from rtkernels.torch import replay
 

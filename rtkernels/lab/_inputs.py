@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 import rtkernels
 from rtkernels.ops.declaration import operator_named
 from rtkernels.runtime import emulator, route
-from rtkernels.runtime.launch import CudaKernel
+from rtkernels.runtime.cuda.launch import CudaKernel
 from rtkernels.verify.calls import Call, is_inexact, listed
 from rtkernels.verify.cases import Case
 from rtkernels.verify.record import Record

@@ -16,11 +16,12 @@ from rtkernels.lab._compiled import REAL_OF
 from rtkernels.lab._program import Program
 from rtkernels.lab._sources import explained
 from rtkernels.lab._specialisations import Specialisations
-from rtkernels.runtime import launch, route
+from rtkernels.runtime import route
 from rtkernels.runtime.arrays import CPU, ITEMSIZE, Array, from_dlpack
+from rtkernels.runtime.cuda import launch
+from rtkernels.runtime.cuda.source import Parameter
 from rtkernels.runtime.emulator import KernelFault
 from rtkernels.runtime.host import CupyHost, Host, NumpyHost
-from rtkernels.runtime.source import Parameter
 from rtkernels.torch.bridge import TorchHost, view
 from rtkernels.verify.calls import listed
 

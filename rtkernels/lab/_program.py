@@ -12,9 +12,9 @@ from rtkernels.lab._declarations import Declaration, Declared, aliases_in, kerne
 from rtkernels.lab._resources import usual_architecture
 from rtkernels.lab._sources import by_file, explained
 from rtkernels.lab._tokens import preprocessed
-from rtkernels.runtime import nvrtc
+from rtkernels.runtime.cuda import nvrtc
+from rtkernels.runtime.cuda.source import assemble
 from rtkernels.runtime.errors import CompileError
-from rtkernels.runtime.source import assemble
 
 _Result = TypeVar("_Result")
 

@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary
 
 from rtkernels.lab._resources import usual_architecture
 from rtkernels.runtime.arrays import Array, Shape
+from rtkernels.runtime.cuda.launch import CudaKernel, blocks_for
 from rtkernels.runtime.errors import Unsupported
-from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.ptx import flow, parser, syntax
 from rtkernels.runtime.ptx.parser import Instruction, Register
 

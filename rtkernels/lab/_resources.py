@@ -12,8 +12,9 @@ import torch
 from rtkernels.lab._counts import HEADINGS, Counted
 from rtkernels.lab._display import Table, Tabular
 from rtkernels.lab._sources import MISSING_CRT, explained
-from rtkernels.runtime import emulator, nvrtc, toolkit
-from rtkernels.runtime.launch import CompileError, CudaKernel
+from rtkernels.runtime import emulator
+from rtkernels.runtime.cuda import nvrtc, toolkit
+from rtkernels.runtime.cuda.launch import CompileError, CudaKernel
 
 _reports: WeakKeyDictionary[CudaKernel, dict[int, nvrtc.Report]] = WeakKeyDictionary()
 

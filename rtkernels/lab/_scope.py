@@ -14,7 +14,7 @@ from rtkernels.lab._counts import count
 from rtkernels.lab._inputs import launched_kernels, workloads_for
 from rtkernels.lab._resources import Resources
 from rtkernels.runtime import emulator, route
-from rtkernels.runtime.launch import CudaKernel
+from rtkernels.runtime.cuda.launch import CudaKernel
 from rtkernels.verify.calls import Call
 from rtkernels.verify.record import Record
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from functools import partial
 
 from rtkernels.lab._display import preformatted
-from rtkernels.runtime import nvrtc
-from rtkernels.runtime import source as files
+from rtkernels.runtime.cuda import nvrtc
+from rtkernels.runtime.cuda import source as files
+from rtkernels.runtime.cuda.launch import CompileError
 from rtkernels.runtime.errors import Unsupported
-from rtkernels.runtime.launch import CompileError
 
 MISSING_CRT = 'cannot open source file "crt/'  # <mma.h> needs them, and they are a package of their own
 _MOST_ERRORS = 3

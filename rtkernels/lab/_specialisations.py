@@ -9,8 +9,8 @@ from rtkernels.lab._declarations import Declared
 from rtkernels.lab._program import GENERIC, Program
 from rtkernels.lab._sources import explained
 from rtkernels.lab._tokens import items, split_at_commas
+from rtkernels.runtime.cuda.source import C_TYPES
 from rtkernels.runtime.errors import CompileError
-from rtkernels.runtime.source import C_TYPES
 
 _TYPES = C_TYPES | {whole: f"cuda::std::complex<{C_TYPES[part]}>" for part, whole in COMPLEX_OF.items()}
 # Until arrays come, a kernel that follows their dtype is compiled for the first of these that suits it.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from rtkernels.runtime import nvrtc
+from rtkernels.runtime.cuda import nvrtc
 
 _COMMENT = r"//(?:\\\n|[^\n])*|/\*.*?\*/"
 _STRING = r'"(?:\\.|[^"\\\n])*"'

@@ -18,10 +18,10 @@ from rtkernels.ops.declaration import kernel_pass
 from rtkernels.ops.plain_forms import PlainForm
 from rtkernels.ops.tuning import defaults, launch_table
 from rtkernels.runtime import route
+from rtkernels.runtime.cuda.launch import CompileError
+from rtkernels.runtime.cuda.source import assemble, paths
 from rtkernels.runtime.emulator import KernelFault
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import CompileError
-from rtkernels.runtime.source import assemble, paths
 from rtkernels.verify.record import Kernels
 from rtkernels.verify.records import functions, record_of
 

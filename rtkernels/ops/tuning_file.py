@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rtkernels.ops.tuning import defaults, launch_table
-from rtkernels.runtime import cuda, files, source
+from rtkernels.runtime import files
+from rtkernels.runtime.cuda import gpu, source
 from rtkernels.runtime.host import Host
 from rtkernels.runtime.route import Overrides
 
@@ -52,7 +53,7 @@ def path() -> Path:
 
 
 def card_of(host: Host) -> str:
-    return cuda.card(host.device) if host.backend == "cuda" else host.backend
+    return gpu.card(host.device) if host.backend == "cuda" else host.backend
 
 
 @cache

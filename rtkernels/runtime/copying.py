@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rtkernels.runtime.arrays import CPU, Array
-from rtkernels.runtime.launch import CudaKernel, Launcher, blocks_for
-from rtkernels.runtime.source import C_TYPES
+from rtkernels.runtime.cuda.launch import CudaKernel, Launcher, blocks_for
+from rtkernels.runtime.cuda.source import C_TYPES
 
 _THREADS = 256
 

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rtkernels.runtime import route
 from rtkernels.runtime.arrays import Array
+from rtkernels.runtime.cuda.launch import CudaKernel
 from rtkernels.runtime.errors import KernelFault as KernelFault
-from rtkernels.runtime.launch import CudaKernel
 
 if TYPE_CHECKING:
     from rtkernels.runtime import ptx

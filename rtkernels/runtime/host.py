@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from rtkernels.runtime import copying, cuda, emulator
+from rtkernels.runtime import copying, emulator
 from rtkernels.runtime.arrays import CPU, ITEMSIZE, Array, Shape, Stream, dense_strides
-from rtkernels.runtime.launch import CudaKernel
+from rtkernels.runtime.cuda import gpu
+from rtkernels.runtime.cuda.launch import CudaKernel
 from rtkernels.runtime.route import resolve
 
 HUGE_PAGE = 2 << 20
@@ -66,7 +67,7 @@ class Host:
         if self.device == CPU:
             ctypes.memset(array.address, 0, array.size * array.itemsize)
         else:
-            cuda.fill_zero(array, self.stream)
+            gpu.fill_zero(array, self.stream)
         return array
 
     def scratch(self, count: int, dtype: str) -> Array:
@@ -100,14 +101,14 @@ class Host:
     def multiply(self, out: Array, left: Array, right: Array, accumulate: bool = False) -> None:
         """out = left @ right, or +=, by the framework's routine. Stacks of matrices, float32 or float64."""
         if self.device != CPU:
-            return cuda.multiply(out, left, right, accumulate)
+            return gpu.multiply(out, left, right, accumulate)
         target = out.numpy()
         with np.errstate(all="ignore"):
             target[...] = left.numpy() @ right.numpy() + (target if accumulate else 0)
 
     def shorten(self, array: Array, lengths: Array) -> Array:
         """A vector from `empty`, cut to the last of `lengths`. Waits for the kernels that write those."""
-        found = lengths.numpy() if self.device == CPU else cuda.download(lengths, self.stream)
+        found = lengths.numpy() if self.device == CPU else gpu.download(lengths, self.stream)
         return array.view((int(found[-1]),))
 
     def start_kernel(
@@ -115,7 +116,7 @@ class Host:
     ) -> None:
         """The last step of `CudaKernel.launch`, and the only one in which GPU and CPU differ."""
         if self.backend == "cuda":
-            start = cuda.launcher(kernel, self.device, grid, block, shared_bytes)
+            start = gpu.launcher(kernel, self.device, grid, block, shared_bytes)
         else:
             checked = self.backend == "emulator"
             start = emulator.launcher(kernel, elements, grid, block, shared_bytes, self.threads, checked)
@@ -169,7 +170,7 @@ class CupyHost(Host):
     __slots__ = ()
 
     def __init__(self, device: str, route: str = "auto", deterministic: bool = False) -> None:
-        super().__init__(device, route, 1, cuda.current_stream(device), deterministic)
+        super().__init__(device, route, 1, gpu.current_stream(device), deterministic)
 
     @property
     def dlpack_stream(self) -> int:
@@ -177,10 +178,10 @@ class CupyHost(Host):
         return self.stream or 1
 
     def empty(self, shape: Shape, dtype: str, strides: Shape | None = None) -> Array:
-        memory = cuda.allocate(prod(shape) * ITEMSIZE[dtype], self.device)
+        memory = gpu.allocate(prod(shape) * ITEMSIZE[dtype], self.device)
         return Array(memory.ptr, shape, strides or dense_strides(shape), dtype, self.device, memory)
 
     @staticmethod
     def native(array: Array) -> Any:
         """The CuPy array for a result."""
-        return cuda.as_cupy(array)
+        return gpu.as_cupy(array)

@@ -13,8 +13,8 @@ from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import Operator, Settings
 from rtkernels.runtime import route
 from rtkernels.runtime.arrays import Array, Shape
+from rtkernels.runtime.cuda.launch import CudaKernel
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import CudaKernel
 from rtkernels.torch import replay
 from rtkernels.torch.bridge import TorchHost, tensor_of, view
 from rtkernels.verify.calls import Call

@@ -23,9 +23,10 @@ import torch
 from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import operator_names
 from rtkernels.ops.tuning import choices, defaults, is_switch
-from rtkernels.runtime import cuda, emulator, route
+from rtkernels.runtime import emulator, route
+from rtkernels.runtime.cuda import gpu
+from rtkernels.runtime.cuda.launch import CudaKernel
 from rtkernels.runtime.host import default_threads
-from rtkernels.runtime.launch import CudaKernel
 from rtkernels.tune.sites import Launch, Site, key_for, sites_of
 from rtkernels.tune.timing import Contest, hold
 from rtkernels.verify.calls import Call
@@ -206,7 +207,7 @@ class Tuner:
             if time.monotonic() <= self.deadline:
                 with suppress(RuntimeError):
                     torch.cuda.set_device(self.device)  # a new thread would otherwise open GPU 0
-                    cuda.load(kernel, self.device)
+                    gpu.load(kernel, self.device)
 
         if self.backend == "cuda":
             with ThreadPoolExecutor(default_threads()) as pool:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from rtkernels.runtime import cuda, nvrtc, toolkit
 from rtkernels.runtime.copying import copy_kernel
+from rtkernels.runtime.cuda import gpu, nvrtc, toolkit
 
 BACKENDS = ("cpu", "emulator", "cuda")
 
@@ -51,8 +51,8 @@ def _cuda() -> Status:
     if len(builds) > 1:
         return Status(False, f"{' and '.join(builds)} overwrite each other. Uninstall all, then install one.")
     try:
-        version = cuda.load_cupy().__version__
-        cuda.load(copy_kernel("float32", "float16", 1), f"cuda:{torch.cuda.current_device()}")
+        version = gpu.load_cupy().__version__
+        gpu.load(copy_kernel("float32", "float16", 1), f"cuda:{torch.cuda.current_device()}")
     except RuntimeError as error:
         return Status(False, str(error))
     return Status(True, f"{torch.cuda.get_device_name()}, CuPy {version}")

@@ -12,7 +12,7 @@ import torch
 import rtkernels
 from rtkernels.cli import main
 from rtkernels.ops.attention.record import RECORD, Attention
-from rtkernels.runtime import cuda, nvrtc, toolkit
+from rtkernels.runtime.cuda import gpu, nvrtc, toolkit
 from rtkernels.verify.verifier import Verifier
 
 
@@ -48,7 +48,7 @@ def test_a_gpu_without_cupy_is_a_failure_with_its_remedy(monkeypatch, capsys, on
     monkeypatch.setattr("rtkernels.verify.backends.has_gpu", lambda: True)
     monkeypatch.setattr("rtkernels.cli.check.has_gpu", lambda: True)
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr(cuda, "load_cupy", cuda.load_cupy.__wrapped__)
+    monkeypatch.setattr(gpu, "load_cupy", gpu.load_cupy.__wrapped__)
     assert main(["check"]) == 1
     assert "pip install cupy-cuda1" in capsys.readouterr().out
 

@@ -157,7 +157,7 @@ def test_a_workload_that_does_not_fit_is_reported(card, monkeypatch, capsys):
 def test_check_names_the_tuning_in_use(card, tuning_path, monkeypatch, capsys):
     monkeypatch.setattr("rtkernels.cli.check.status", lambda _: (True, "a card"))
     monkeypatch.setattr("rtkernels.cli.check.functions", dict)
-    monkeypatch.setattr("rtkernels.runtime.cuda.card", lambda _: "emulator")
+    monkeypatch.setattr("rtkernels.runtime.cuda.gpu.card", lambda _: "emulator")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     main(["check", "cuda"])
     assert capsys.readouterr().out.count("tuning for emulator: none") == 1

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rtkernels.runtime import cuda, nvrtc, toolkit
+from rtkernels.runtime.cuda import gpu, nvrtc, toolkit
 
 OURS = "rtkernels/prelude.h cfloat cassert cinttypes array tuple numeric ATen/core/TensorAccessor.h"
 NVIDIAS = "cuda_fp16.h cooperative_groups/reduce.h cub/block/block_reduce.cuh cuda/std/tuple complex"
@@ -37,5 +37,5 @@ def test_our_headers_agree_with_libcudacxx(ours_first, monkeypatch):
 
 
 def test_the_gpu_gets_our_headers_and_their_digest():
-    options = cuda.compiler_options()
+    options = gpu.compiler_options()
     assert f"-I{toolkit.OWN_HEADERS}" in options and nvrtc.identity()[:16] in "".join(options)

@@ -10,8 +10,8 @@ from oracle import assert_close
 
 import rtkernels
 from rtkernels import lab
-from rtkernels.runtime import nvrtc
 from rtkernels.runtime.cpu.kernel import CpuKernel
+from rtkernels.runtime.cuda import nvrtc
 from rtkernels.verify.calls import Call
 from rtkernels.verify.verifier import results
 

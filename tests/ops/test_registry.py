@@ -9,7 +9,7 @@ from typing_extensions import NamedTuple
 from rtkernels.ops import registry
 from rtkernels.ops.arguments import Schema, Sizes, T
 from rtkernels.ops.declaration import declared_operators, implementations
-from rtkernels.runtime import source
+from rtkernels.runtime.cuda import source
 
 
 class Inner(NamedTuple, Generic[T]):

@@ -14,7 +14,8 @@ from rtkernels import lab
 from rtkernels.ops import tuning_file
 from rtkernels.ops.declaration import operator_names
 from rtkernels.ops.tuning_file import Entry
-from rtkernels.runtime import emulator, source
+from rtkernels.runtime import emulator
+from rtkernels.runtime.cuda import source
 
 GOOD = Entry(
     "emulator",

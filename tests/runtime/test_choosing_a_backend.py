@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import rtkernels
-from rtkernels.runtime import cuda
+from rtkernels.runtime.cuda import gpu
 
 
 def test_unknown_backend():
@@ -14,4 +14,4 @@ def test_unknown_backend():
 def test_missing_cupy_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(RuntimeError, match=r"pip install cupy-cuda1[23]x"):
-        cuda.load_cupy.__wrapped__()
+        gpu.load_cupy.__wrapped__()

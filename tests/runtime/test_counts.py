@@ -7,9 +7,9 @@ import pytest
 
 from rtkernels.runtime import emulator
 from rtkernels.runtime.arrays import from_numpy
+from rtkernels.runtime.cuda.launch import CudaKernel
 from rtkernels.runtime.emulator import Counts
 from rtkernels.runtime.host import NumpyHost
-from rtkernels.runtime.launch import CudaKernel
 from rtkernels.runtime.route import Overrides
 
 SOURCE = """

@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 import rtkernels
-from rtkernels.runtime import cuda
 from rtkernels.runtime.arrays import from_numpy
+from rtkernels.runtime.cuda import gpu
+from rtkernels.runtime.cuda.launch import CompileError, CudaKernel
 from rtkernels.runtime.host import NumpyHost
-from rtkernels.runtime.launch import CompileError, CudaKernel
 from rtkernels.runtime.route import Overrides
 
 SOURCE = 'extern "C" __global__ void own(bool flag, float* out, List<int, 3> steps, double factor) {}'
@@ -69,18 +69,18 @@ def test_a_product_takes_strided_views_of_our_memory(monkeypatch, accumulate):
     vars(cupy).update(ndarray=ndarray, matmul=np.matmul)
     cupy.cuda.UnownedMemory = lambda address, size, *_: (ctypes.c_char * size).from_address(address)
     cupy.cuda.MemoryPointer = lambda memory, offset: memory
-    monkeypatch.setattr(cuda, "load_cupy", lambda: cupy)
-    monkeypatch.setattr(cuda, "_index", lambda device: 0)
+    monkeypatch.setattr(gpu, "load_cupy", lambda: cupy)
+    monkeypatch.setattr(gpu, "_index", lambda device: 0)
     out, left, right = (x[1:].transpose(1, 0, 2) for x in np.random.default_rng(0).random((3, 4, 2, 3)))
     expected = left @ right + accumulate * out
-    cuda.multiply(*map(from_numpy, (out, left, right)), accumulate)
+    gpu.multiply(*map(from_numpy, (out, left, right)), accumulate)
     np.testing.assert_allclose(out, expected)
 
 
 def test_launches_go_to_the_hosts_device_and_stream(monkeypatch):
     log, state, out = [], SimpleNamespace(context=100), from_numpy(np.zeros(4, np.float32))
-    monkeypatch.setattr(cuda, "load_cupy", lambda: stand_in(log, state))
-    monkeypatch.setattr(cuda, "_index", cuda._index.__wrapped__)
+    monkeypatch.setattr(gpu, "load_cupy", lambda: stand_in(log, state))
+    monkeypatch.setattr(gpu, "_index", gpu._index.__wrapped__)
     kernel, host = CudaKernel("own.cu", "own", {}, Overrides({"own.cu": SOURCE})), NumpyHost()
     for device, stream in (("cuda:1", 0), ("cuda:1", 0x7F00DEAD0000), ("cuda:0", 0)):
         host.backend, host.device, host.stream = "cuda", device, stream
@@ -97,13 +97,13 @@ def test_launches_go_to_the_hosts_device_and_stream(monkeypatch):
 
 def explanation(monkeypatch, fail):
     """What a load says when real CuPy's `fail()` stands where the compiler would be called."""
-    cupy = cuda.load_cupy()
-    monkeypatch.setattr(cuda, "_index", lambda device: 0)
+    cupy = gpu.load_cupy()
+    monkeypatch.setattr(gpu, "_index", lambda device: 0)
     monkeypatch.setattr(cupy.cuda, "Device", contextlib.nullcontext)
     monkeypatch.setattr(cupy.cuda.runtime, "setDevice", lambda index: None)
-    monkeypatch.setattr(cuda, "_compile", lambda kernel: fail(cupy.cuda))
+    monkeypatch.setattr(gpu, "_compile", lambda kernel: fail(cupy.cuda))
     with pytest.raises(RuntimeError) as caught:
-        cuda.load(CudaKernel("own.cu", "own", {}, Overrides({"own.cu": SOURCE})), "cuda:0")
+        gpu.load(CudaKernel("own.cu", "own", {}, Overrides({"own.cu": SOURCE})), "cuda:0")
     assert "pip install cupy" not in str(caught.value)
     return caught.value
 
@@ -140,11 +140,11 @@ def test_a_mistake_in_the_source_stays_a_compile_error(monkeypatch):
 
 
 def test_an_old_driver_is_explained_before_any_kernel(monkeypatch):
-    runtime = cuda.load_cupy().cuda.runtime
+    runtime = gpu.load_cupy().cuda.runtime
     monkeypatch.setattr(runtime, "getDeviceCount", lambda: throw(runtime.CUDARuntimeError(35)))
-    monkeypatch.setattr(cuda, "_index", cuda._index.__wrapped__)
+    monkeypatch.setattr(gpu, "_index", gpu._index.__wrapped__)
     with pytest.raises(RuntimeError, match="driver is missing or too old"):
-        cuda.current_stream("cuda:0")
+        gpu.current_stream("cuda:0")
 
 
 def test_a_broken_cupy_is_not_called_missing(monkeypatch, tmp_path):
@@ -152,7 +152,7 @@ def test_a_broken_cupy_is_not_called_missing(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "cupy", raising=False)
     with pytest.raises(RuntimeError, match=r"installed but does not load \(libcudart"):
-        cuda.load_cupy.__wrapped__()
+        gpu.load_cupy.__wrapped__()
 
 
 MOCK_DRIVER = """
@@ -189,7 +189,7 @@ def test_real_cupy_hands_the_driver_these_arguments(tmp_path):
 def test_a_lab_kernel_is_found_by_its_cpp_name_and_opts_in_to_shared_memory(monkeypatch):
     from rtkernels import lab
 
-    real, limits, names = cuda.load_cupy().cuda.driver, [40 << 10], []
+    real, limits, names = gpu.load_cupy().cuda.driver, [40 << 10], []
 
     class InvalidValue(RuntimeError):  # CuPy's own error needs a driver
         status = 1
@@ -216,10 +216,10 @@ def test_a_lab_kernel_is_found_by_its_cpp_name_and_opts_in_to_shared_memory(monk
         funcSetAttribute=set_limit,
     )
     kernel = lab.Kernel("template <class T, int N> __global__ void k(T* y) {}", "k<5>")._specialisations.usual
-    monkeypatch.setattr(cuda, "load_cupy", lambda: cupy)
-    monkeypatch.setattr(cuda, "_index", lambda device: 0)
+    monkeypatch.setattr(gpu, "load_cupy", lambda: cupy)
+    monkeypatch.setattr(gpu, "_index", lambda device: 0)
     for kilobytes in (8, 44, 96, 64):
-        cuda.launcher(kernel, "cuda:0", (1, 1, 1), (1, 1, 1), kilobytes << 10)
+        gpu.launcher(kernel, "cuda:0", (1, 1, 1), (1, 1, 1), kilobytes << 10)
     assert names == ["k<float, 5>"] and limits == [40 << 10, 44 << 10, 96 << 10]
     with pytest.raises(ValueError, match="this GPU gives a block 101376 bytes"):
-        cuda.launcher(kernel, "cuda:0", (1, 1, 1), (1, 1, 1), 100 << 10)
+        gpu.launcher(kernel, "cuda:0", (1, 1, 1), (1, 1, 1), 100 << 10)

@@ -5,11 +5,12 @@ import pytest
 import torch
 
 import rtkernels
-from rtkernels.runtime import emulator, route, source
+from rtkernels.runtime import emulator, route
 from rtkernels.runtime.arrays import from_numpy
+from rtkernels.runtime.cuda import source
+from rtkernels.runtime.cuda.launch import CompileError, CudaKernel
 from rtkernels.runtime.emulator import KernelFault
 from rtkernels.runtime.host import NumpyHost
-from rtkernels.runtime.launch import CompileError, CudaKernel
 from rtkernels.runtime.route import Overrides
 
 

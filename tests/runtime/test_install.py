@@ -18,7 +18,7 @@ for extra in "cupy jax matplotlib ml_dtypes onnx onnxruntime onnxscript scipy to
     sys.modules[extra] = None
 import rtkernels
 assert rtkernels.__file__.startswith(sys.argv.pop(1)), rtkernels.__file__
-from rtkernels.runtime.source import CUDA_SRC
+from rtkernels.runtime.cuda.source import CUDA_SRC
 assert CUDA_SRC.parent.name == "rtkernels"
 runpy.run_module("rtkernels", run_name="__main__")
 """

@@ -11,11 +11,11 @@ from rtkernels.ops.roi_align import cuda as roi_cuda
 from rtkernels.ops.roi_align.rules import Form as RoiForm
 from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.sampling.filters import BILINEAR, DISCRETE, ROI_BILINEAR
-from rtkernels.runtime import nvrtc, source
 from rtkernels.runtime.arrays import from_numpy
 from rtkernels.runtime.copying import copy_kernel
+from rtkernels.runtime.cuda import nvrtc, source
+from rtkernels.runtime.cuda.launch import CudaKernel
 from rtkernels.runtime.host import NumpyHost
-from rtkernels.runtime.launch import CudaKernel
 from rtkernels.runtime.route import BUILT_IN, Overrides
 
 

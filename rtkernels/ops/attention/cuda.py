@@ -12,8 +12,8 @@ from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.sampling.cuda import Plan, plan_for
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import ITEMSIZE, Array
+from rtkernels.runtime.cuda.launch import blocks_for
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import blocks_for
 from rtkernels.runtime.route import Overrides
 
 LAUNCH = {

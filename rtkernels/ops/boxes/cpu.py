@@ -12,8 +12,8 @@ from rtkernels.ops.boxes.cpu_table import TILE, table_bytes
 from rtkernels.ops.boxes.rules import NmsArgs, Pairs, cut_for
 from rtkernels.runtime.arrays import Array
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
+from rtkernels.runtime.cuda.launch import blocks_for
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import blocks_for
 
 # Rough costs in multiply-adds, for choosing the number of workers.
 _BOX_COST, _PAIR_COST = 100, 8

@@ -23,8 +23,8 @@ from rtkernels.runtime.cpu import simd
 from rtkernels.runtime.cpu.kernel import Body, cpu_kernel
 from rtkernels.runtime.cpu.memory import Pointer, on_stack
 from rtkernels.runtime.cpu.simd import Value, Variable, constant, loop, maximum, minimum, select, when
+from rtkernels.runtime.cuda.launch import blocks_for
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import blocks_for
 
 # An index costs about as much as this many shapes' scans of the table; and a search, as a scan of that many.
 _SCANS_PER_INDEX, _LEAST_INDEXED = 512, 3 * TILE

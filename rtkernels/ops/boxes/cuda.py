@@ -10,8 +10,8 @@ from rtkernels.ops.boxes.rules import NmsArgs, Pairs
 from rtkernels.ops.sampling.cuda import kernel_for
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import Array, Shape
+from rtkernels.runtime.cuda.launch import CudaKernel, blocks_for
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.route import Overrides
 
 # NMS settles a chunk of boxes at a time, with a mask of chunk² bits.

@@ -12,8 +12,8 @@ from rtkernels.ops.deform_conv.rules import ConvolveArgs, Form, Gradients
 from rtkernels.runtime.arrays import Array, from_numpy
 from rtkernels.runtime.cpu.kernel import CpuKernel
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
+from rtkernels.runtime.cuda.launch import blocks_for
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import blocks_for
 
 
 def _strides(maps: Array) -> dict[str, int]:

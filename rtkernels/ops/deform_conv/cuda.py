@@ -13,8 +13,8 @@ from rtkernels.ops.sampling.cuda import Plan, plan_for
 from rtkernels.ops.sampling.filters import BILINEAR
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
+from rtkernels.runtime.cuda.launch import blocks_for
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import blocks_for
 from rtkernels.runtime.route import Overrides
 
 LAUNCH = {

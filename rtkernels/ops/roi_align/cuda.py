@@ -14,8 +14,8 @@ from rtkernels.ops.sampling import cuda as sampling
 from rtkernels.ops.sampling.cuda import Plan, kernel_for, plan_for
 from rtkernels.ops.tuning import launch_table
 from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
+from rtkernels.runtime.cuda.launch import CudaKernel, blocks_for
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.route import Overrides
 
 LAUNCH = {

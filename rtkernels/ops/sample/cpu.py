@@ -18,8 +18,8 @@ from rtkernels.runtime.arrays import ITEMSIZE, Array, from_numpy
 from rtkernels.runtime.cpu.kernel import Address, CpuKernel
 from rtkernels.runtime.cpu.memory import goes_past_cache
 from rtkernels.runtime.cpu.threads import tile_for, workers_for
+from rtkernels.runtime.cuda.launch import blocks_for
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import blocks_for
 
 _CACHE_LINE = 64
 _CACHED_BYTES = 4 << 20

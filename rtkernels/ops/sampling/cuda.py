@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from rtkernels.ops.sampling.filters import Filter
 from rtkernels.runtime.arrays import ITEMSIZE, Array, Shape
+from rtkernels.runtime.cuda.launch import CudaKernel, blocks_for
+from rtkernels.runtime.cuda.source import C_TYPES
 from rtkernels.runtime.host import Host
-from rtkernels.runtime.launch import CudaKernel, blocks_for
 from rtkernels.runtime.route import BUILT_IN, Overrides
-from rtkernels.runtime.source import C_TYPES
 
 ATOMIC, MEASURE, FIXED_POINT = "SINK_ATOMIC", "SINK_MEASURE", "SINK_FIXED_POINT"
 

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import PurePath
 from typing import Any
 
-from rtkernels.runtime import toolkit
+from rtkernels.runtime.cuda import toolkit
 from rtkernels.runtime.ptx.regions import Region
 from rtkernels.runtime.ptx.state import WRITES, Fault
 

@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rtkernels.runtime import forks, nvrtc
+from rtkernels.runtime import forks
+from rtkernels.runtime.cuda import nvrtc
 from rtkernels.runtime.ptx import gathers, machine, state
 from rtkernels.runtime.ptx.context import SUPPORT, Mode
 from rtkernels.runtime.ptx.linking import Linked

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from rtkernels.ops.boxes.cuda import plan, sorting
-from rtkernels.runtime import nvrtc
+from rtkernels.runtime.cuda import nvrtc
 from rtkernels.runtime.route import BUILT_IN
 
 READ_BOXES = ("box_iou_pairwise", "box_iou_aligned", "box_iou_backward", "nms_sort")

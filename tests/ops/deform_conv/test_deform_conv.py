@@ -10,8 +10,9 @@ import torchvision
 import rtkernels
 from rtkernels.ops.deform_conv import cuda
 from rtkernels.ops.deform_conv.record import RECORD, DeformConv
-from rtkernels.runtime import emulator, nvrtc, route
+from rtkernels.runtime import emulator, route
 from rtkernels.runtime.cpu import threads as cpu_threads
+from rtkernels.runtime.cuda import nvrtc
 from rtkernels.torch import bridge
 from rtkernels.verify import verifier
 

@@ -4,7 +4,7 @@ import pytest
 
 from rtkernels.ops.boxes.cuda import plan, sorting
 from rtkernels.ops.polygons.cuda import constants
-from rtkernels.runtime import nvrtc
+from rtkernels.runtime.cuda import nvrtc
 from rtkernels.runtime.route import BUILT_IN
 
 KERNELS = [

@@ -6,7 +6,7 @@ from rtkernels.ops.sample import cuda
 from rtkernels.ops.sample.strided import Form
 from rtkernels.ops.sampling.cuda import ATOMIC, FIXED_POINT, MEASURE
 from rtkernels.ops.sampling.filters import CUBIC, LINEAR, NEAREST
-from rtkernels.runtime import nvrtc
+from rtkernels.runtime.cuda import nvrtc
 from rtkernels.runtime.route import BUILT_IN
 
 

@@ -5,15 +5,15 @@ import sys
 
 import numpy as np
 
-from rtkernels.runtime import cuda
 from rtkernels.runtime.arrays import from_numpy
+from rtkernels.runtime.cuda import gpu
+from rtkernels.runtime.cuda.launch import CudaKernel
 from rtkernels.runtime.host import NumpyHost
-from rtkernels.runtime.launch import CudaKernel
 from rtkernels.runtime.route import Overrides
 
 mock = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
 mock.last_launch.restype = ctypes.c_char_p
-cupy = cuda.load_cupy()
+cupy = gpu.load_cupy()
 
 function = cupy.cuda.function.Function.__new__(cupy.cuda.function.Function)
 function.ptr = 0x7F00F0000000

@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 import rtkernels
-from rtkernels.runtime import source
+from rtkernels.runtime.cuda import source
 
 moment, reached = sys.argv[1], threading.Event()
 

@@ -5,7 +5,8 @@ import struct
 
 import numpy as np
 
-from rtkernels.runtime import cuda, nvrtc, ptx
+from rtkernels.runtime import ptx
+from rtkernels.runtime.cuda import gpu, nvrtc
 
 OPTIONS = ["--std=c++17", "--device-as-default-execution-space", "-arch=compute_90", "-lineinfo"]
 
@@ -38,7 +39,7 @@ class Kernel:
 
     def _on_a_card(self, shapes, arguments, shared_bytes):
         """The driver compiles the very PTX that the translator is given."""
-        cupy, given = cuda.load_cupy(), []
+        cupy, given = gpu.load_cupy(), []
         cupy.zeros(1)  # which makes a context
         (module := cupy.cuda.Module()).load(self.ptx.encode() + b"\0")
         function = module.get_function(self.name)

@@ -8,7 +8,8 @@ import pytest
 import torch
 from ptx_kernels import OPTIONS, Kernel
 
-from rtkernels.runtime import nvrtc, ptx
+from rtkernels.runtime import ptx
+from rtkernels.runtime.cuda import nvrtc
 
 
 def test_cubs_block_and_warp_algorithms(mode):

@@ -1,8 +1,8 @@
 from functools import cache
 
 from rtkernels.ops.tuning import launch_table
-from rtkernels.runtime.launch import CudaKernel, blocks_for
-from rtkernels.runtime.source import C_TYPES
+from rtkernels.runtime.cuda.launch import CudaKernel, blocks_for
+from rtkernels.runtime.cuda.source import C_TYPES
 
 LAUNCH = {"scale_threads": 64}
 

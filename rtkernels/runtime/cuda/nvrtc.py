@@ -15,7 +15,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from rtkernels.runtime import caches, forks, toolkit
+from rtkernels.runtime import caches, forks
+from rtkernels.runtime.cuda import toolkit
 from rtkernels.runtime.errors import CompileError
 
 ARCHITECTURES = (75, 80, 90, 120)

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any
 
-from rtkernels.runtime import nvrtc, toolkit
 from rtkernels.runtime.arrays import Array
-from rtkernels.runtime.launch import CompileError, CudaKernel
+from rtkernels.runtime.cuda import nvrtc, toolkit
+from rtkernels.runtime.cuda.launch import CompileError, CudaKernel
 
 # Statuses of CUDA's driver and runtime.
 _INVALID_VALUE = 1

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Protocol
 
-from rtkernels.runtime import nvrtc, source
 from rtkernels.runtime.arrays import Shape
+from rtkernels.runtime.cuda import nvrtc, source
+from rtkernels.runtime.cuda.parameters import Staging, checker, codes
 from rtkernels.runtime.errors import CompileError as CompileError
-from rtkernels.runtime.parameters import Staging, checker, codes
 from rtkernels.runtime.route import BUILT_IN, Overrides
 
 Dimensions = int | tuple[int, ...]

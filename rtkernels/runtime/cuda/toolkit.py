@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rtkernels.runtime import forks
-from rtkernels.runtime.source import CUDA_SRC
+from rtkernels.runtime.cuda.source import CUDA_SRC
 
 OWN_HEADERS = CUDA_SRC / "include"
 

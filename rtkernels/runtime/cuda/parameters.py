@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from rtkernels.runtime.arrays import Array
-from rtkernels.runtime.source import Parameter
+from rtkernels.runtime.cuda.source import Parameter
 
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 
