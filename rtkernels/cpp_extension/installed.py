@@ -30,7 +30,7 @@ _FINDER = '''"""Written by `rtkernels install -e`. It finds a project's extensio
 
 import os
 import sys
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 
 NAMES = {names!r}
 
@@ -45,7 +45,17 @@ class Finder:
         return spec_from_file_location(name, os.path.join(__file__[:-3] + "{suffix}", name + ".py"))
 
 
+class PackageFinder:
+    """The last resort, for a package that has nothing in it but an extension."""
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if any(each.startswith(name + ".") for each in NAMES):
+            return ModuleSpec(name, None, is_package=True)
+
+
 sys.meta_path.insert(0, Finder)
+sys.meta_path.append(PackageFinder)
 '''
 
 

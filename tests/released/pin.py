@@ -238,7 +238,7 @@ def installed_project():
     flags = ["""'-DGREETING="pinned"'"""], ["-DOFFSET=1", "-include", "factor.h"], ["csrc/include"]
     copied, editable = (
         installed.anchored(Recipe(name, ["csrc/bind.cpp", "csrc/scale.cu"], *flags), checkout)
-        for name in ("pinned_copy._C", "pinned_editable")
+        for name in ("pinned_copy._C", "pinned_editable._C")
     )
     files = installed.copied_files(copied) | installed.editable_files("pinned", [editable], checkout)
     with zipfile.ZipFile(stored := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:

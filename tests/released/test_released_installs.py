@@ -22,7 +22,7 @@ def test_installed_extensions_load(archive, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
     site.addsitedir(str(packages))
     try:
-        for extension in map(importlib.import_module, ("pinned_copy._C", "pinned_editable")):
+        for extension in map(importlib.import_module, ("pinned_copy._C", "pinned_editable._C")):
             assert extension.scale(torch.arange(3.0)).tolist() == [1, 4, 7]
             assert extension.greeting == "pinned"
     finally:
