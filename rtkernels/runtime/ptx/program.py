@@ -23,6 +23,8 @@ from rtkernels.runtime.ptx.translation import Translated, translate
 MOST_SHARED_BYTES = 227 << 10  # of a block, on the cards that allow the most
 _KERNEL_STACK_BYTES, _FUNCTION_STACK_BYTES = 256 << 10, 8 << 20
 _INSTRUCTIONS_WORTH_A_THREAD = 20_000  # of warps, in a kernel with no loop
+# In characters of LLVM IR. mmcv's sparse convolution has 25 million, which would take minutes.
+_MOST_HOST_CODE_TO_OPTIMISE = 10_000_000
 
 
 class Program:
@@ -89,7 +91,9 @@ class Program:
         assert isinstance(function, Function)
         context, about = translate(self.linked, [function], mode)
         symbol = ENTRY if function.is_kernel else context.symbol(function)
-        return (symbol, asdict(about)), machine.compile_ir(str(context.listing), optimise=not mode.checked)
+        text = str(context.listing)
+        optimise = not mode.checked and (function.is_kernel or len(text) < _MOST_HOST_CODE_TO_OPTIMISE)
+        return (symbol, asdict(about)), machine.compile_ir(text, optimise)
 
     def _executable(self, name: str, mode: Mode, label: str) -> Executable:
         if (name, mode) not in self._executables:
