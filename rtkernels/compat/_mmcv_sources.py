@@ -36,7 +36,8 @@ _FUNCTORS = {
     "SparseGatherFunctor": "sparse_reordering",
     "SparseMaxPoolForwardFunctor": "sparse_maxpool",
 }
-_FLAGS = ("-DMMCV_WITH_CUDA",)
+_CUDA_FLAGS = ("-DMMCV_WITH_CUDA",)
+_HOST_FLAGS = (*_CUDA_FLAGS, "-DNDEBUG")  # as in mmcv's own build. `pixel_group` asserts what is never true.
 
 
 class Sources:
@@ -85,8 +86,8 @@ class Sources:
         return Recipe(
             "rtkernels_mmcv_" + file.removesuffix(".cpp").replace("/", "_"),
             [main, *(str(self._folder / name) for name in kernels)],
-            _FLAGS,
-            _FLAGS,
+            _HOST_FLAGS,
+            _CUDA_FLAGS,
             [str(self._root / name) for name in ("common", "common/cuda", "pytorch")],
             texts={main: "\n".join(host)},
         )

@@ -83,6 +83,13 @@ def test_correlation_and_its_gradients():
     )
 
 
+def test_pixel_groups_whose_source_has_false_assertions():
+    seed, inside = torch.tensor([[1, 0, 0], [0, 0, 0]]), torch.tensor([[True, True, False], [False] * 3])
+    scores, embedding = torch.tensor([[0.25, 0.75, 0], [0, 0, 0]]), torch.zeros(2, 3, 1)
+    groups = mmcv.ops.pixel_group(scores, inside, embedding, seed.int(), seed.byte(), 2, 1.0)
+    assert groups == [[0, 0], [0.5, 2, 0, 0, 1, 0]]  # the mean score, the count, and each x and y
+
+
 class Nearest(torch.nn.Module):
     def forward(self, points):
         return mmcv.ops.knn(2, points)
