@@ -1,4 +1,4 @@
-"""Run one config of every family of mmrotate and mmdet under `install()`: a training step and a prediction.
+"""Run one config of every family of mmrotate, mmdet and mmdet3d under `install()`: train a step, predict.
 
 Each family runs in a forked process on the CPU, taking the branches that are kept for CUDA. Nothing is
 downloaded. Results are added to a file of JSON lines as they come, and a family's last line counts.
@@ -21,8 +21,13 @@ import torch
 
 import rtkernels.compat
 
-ZOOS = ("mmrotate", "mmdet")
-NOT_FAMILIES = ("_base_", "common")
+# Each with the script that runs its configs, and the modules that all of them would load.
+ZOOS = {
+    "mmrotate": ("zoo_models", "mmrotate.models", "mmrotate.structures", "mmdet.engine"),
+    "mmdet": ("zoo_models", "mmdet.engine"),
+    "mmdet3d": ("zoo_models_3d", "mmdet3d.models", "mmdet3d.engine", "mmdet.engine"),
+}
+NOT_FAMILIES = ("_base_", "common", "benchmark", "monoflex")  # MonoFlex's folder has no config.
 # A family's config is the one with the shortest name, among those whose name has this in it.
 CHOICES = {
     "mmrotate/rotated_rtmdet": "tiny",
@@ -43,6 +48,11 @@ CHOICES = {
     "mmdet/sort": "sort_",
     "mmdet/strongsort": "strongsort_",
     "mmdet/yolox": "yolox_s",
+    "mmdet3d/dynamic_voxelization": "pointpillars",
+    "mmdet3d/nuimages": "mask-rcnn",
+    "mmdet3d/paconv": "cuda",
+    "mmdet3d/pgd": "kitti",
+    "mmdet3d/pointpillars": "kitti",
 }
 SIDE = 128
 # These models need larger images.
@@ -53,9 +63,9 @@ def configs_of(zoo: str) -> Path:
     return Path(importlib.import_module(zoo).__file__).parent / ".mim" / "configs"
 
 
-def families() -> list[str]:
-    folders = [(zoo, folder) for zoo in ZOOS for folder in sorted(configs_of(zoo).iterdir())]
-    return [f"{zoo}/{each.name}" for zoo, each in folders if each.is_dir() and each.name not in NOT_FAMILIES]
+def families(zoo: str) -> list[str]:
+    folders = sorted(configs_of(zoo).iterdir())
+    return [f"{zoo}/{each.name}" for each in folders if each.is_dir() and each.name not in NOT_FAMILIES]
 
 
 def config_of(name: str) -> Path:
@@ -100,9 +110,8 @@ def act_as_on_cuda(met: set[str]) -> None:
             setattr(_ext, name, noting(name, function))
 
 
-def run_in_child(config: Path, log: Path, parent: Connection) -> None:
-    from zoo_models import train_and_predict
-
+def run_in_child(zoo: str, config: Path, log: Path, parent: Connection) -> None:
+    train_and_predict = importlib.import_module(ZOOS[zoo][0]).train_and_predict
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
@@ -117,10 +126,10 @@ def run_in_child(config: Path, log: Path, parent: Connection) -> None:
     parent.send({"error": error, "operators": sorted(met), "cpu_seconds": round(time.process_time(), 1)})
 
 
-def run(config: Path, log: Path, seconds: float) -> dict[str, Any]:
+def run(zoo: str, config: Path, log: Path, seconds: float) -> dict[str, Any]:
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=run_in_child, args=(config, log, sender))
+    child = context.Process(target=run_in_child, args=(zoo, config, log, sender))
     child.start()
     sender.close()
     try:
@@ -132,13 +141,13 @@ def run(config: Path, log: Path, seconds: float) -> dict[str, Any]:
         child.kill()
 
 
-def prepare() -> None:
+def prepare(zoos: list[str]) -> None:
     """Load once what every child would."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     torch.hub.download_url_to_file = refuse_download
     torch.set_num_threads(1)
     rtkernels.compat.install()
-    for name in ("zoo_models", "mmrotate.models", "mmrotate.structures", "mmdet.engine", "torch._dynamo"):
+    for name in ["torch._dynamo", *(name for zoo in zoos for name in ZOOS[zoo])]:
         importlib.import_module(name)
     rtkernels.box_iou_rotated(torch.ones(1, 5), torch.ones(1, 5))
 
@@ -146,29 +155,33 @@ def prepare() -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help="such as mmdet/dcn or mmdet/dcn/NAME.py (default: all families)"
+        "names", nargs="*", help="such as mmdet3d, mmdet/dcn or mmdet/dcn/NAME.py (default: all zoos)"
     )
     parser.add_argument("--into", type=Path, default=Path("build/zoos"), help="folder for results and logs")
     parser.add_argument("--resume", action="store_true", help="leave out those that have passed")
     parser.add_argument("--seconds", type=float, default=300, help="time limit for each")
     options = parser.parse_args()
-    prepare()
+    names = options.names or [*ZOOS]
+    zoos = [zoo for zoo in ZOOS if any(name.partition("/")[0] == zoo for name in names)]
+    prepare(zoos)
 
     options.into.mkdir(parents=True, exist_ok=True)
     file = options.into / "results.jsonl"
     lines = file.read_text().splitlines() if file.exists() else []
     results = {result["name"]: result for result in map(json.loads, lines)}
-    chosen = {name: config_of(name) for name in options.names or families()}
+    names = [each for name in names for each in (families(name) if name in ZOOS else [name])]
+    chosen = {name: config_of(name) for name in names}
     for name, config in chosen.items():
         if options.resume and name in results and not results[name]["error"]:
             continue
         log = options.into / f"{name.replace('/', '.')}.log"
-        results[name] = {"name": name, "config": config.name, **run(config, log, options.seconds)}
+        outcome = run(name.partition("/")[0], config, log, options.seconds)
+        results[name] = {"name": name, "config": config.name, **outcome}
         with file.open("a") as out:
             print(json.dumps(results[name]), file=out)
         print(f"{name}: {results[name]['error'] or 'runs'}", flush=True)
 
-    for zoo in ZOOS:
+    for zoo in zoos:
         errors = [results[name]["error"] for name in chosen if name.startswith(f"{zoo}/")]
         print(f"{zoo}: {errors.count(None)} of {len(errors)} run")
     return any(results[name]["error"] for name in chosen)

@@ -3,6 +3,7 @@
 Widths, heads and losses stay as configured. Depths and numbers of boxes are cut, and no weights are loaded.
 """
 
+import importlib
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import MODELS, init_default_scope
 from mmengine.structures import InstanceData, PixelData
-from mmrotate.models.backbones import ReResNet
 
 # As fractions of the image's side.
 BOXES = torch.tensor([[0.1, 0.12, 0.55, 0.45], [0.35, 0.3, 0.95, 0.9]])
@@ -46,7 +46,7 @@ def shrink(settings: Any) -> None:
                 settings[key] = None
             elif key in LIMITS and isinstance(value, int):
                 settings[key] = min(value, LIMITS[key])
-            elif key == "score_thr":
+            elif key == "score_thr" and value is not None:
                 settings[key] = 0.0  # An untrained model would give NMS nothing to do.
             elif key == "batch_augments":
                 settings[key] = None  # They resize to the real size.
@@ -123,14 +123,11 @@ def batch(config: Config, side: int, training: bool) -> dict[str, Any]:
     return images
 
 
-def train_and_predict(path: Path, side: int) -> None:
-    config = Config.fromfile(path)
-    if isinstance(teacher := config.model.get("teacher_config"), str):
-        config.model.teacher_config = Config.fromfile(path.parents[2] / teacher)
-        shrink(config.model.teacher_config.model)
+def built(config: Config) -> Any:
     shrink(config.model)
     shorten_resnets(ResNet)
-    shorten_resnets(ReResNet)
+    if config.default_scope == "mmrotate":
+        shorten_resnets(importlib.import_module("mmrotate.models.backbones").ReResNet)
     init_default_scope(config.default_scope)
     torch.manual_seed(0)
     if "MMSyncBN" in str(config.model):
@@ -139,27 +136,41 @@ def train_and_predict(path: Path, side: int) -> None:
     else:
         model = revert_sync_batchnorm(MODELS.build(config.model))
     model.init_weights()
-    if (
-        config.model.type == "QueryInst"
-    ):  # Untrained, it moves boxes off the image, where pasting masks fails.
-        for head in model.roi_head.bbox_head:
-            torch.nn.init.normal_(head.fc_reg.weight, std=1e-3)
     MessageHub.get_current_instance().update_info_dict({"iter": 0, "epoch": 0})
+    return model
 
-    # Trackers that only wrap a detector are trained as that detector.
-    tracks_only = config.model.type in ("ByteTrack", "OCSORT", "DeepSORT", "StrongSORT")
-    trained = model.detector if tracks_only else model
-    images = Config(config.to_dict() | {"model": config.model.detector}) if tracks_only else config
-    optimizer = build_optim_wrapper(trained, {"optimizer": {"type": "SGD", "lr": 1e-6}})
-    data = batch(images, side, training=True)
-    if tracks_only:
-        trained.data_preprocessor = MODELS.build(
-            {"type": "DetDataPreprocessor", "mean": [128] * 3, "std": [58] * 3}
-        )
-    trained.train()
-    losses = trained.train_step(data, optimizer)
-    if not losses["loss"].isfinite() or not all(each.isfinite().all() for each in trained.parameters()):
+
+def train(model: Any, data: dict[str, Any]) -> None:
+    model.train()
+    losses = model.train_step(data, build_optim_wrapper(model, {"optimizer": {"type": "SGD", "lr": 1e-6}}))
+    if not losses["loss"].isfinite() or not all(each.isfinite().all() for each in model.parameters()):
         raise FloatingPointError(f"the loss or a gradient is not finite: {losses}")
+
+
+def predict(model: Any, data: dict[str, Any]) -> None:
     model.eval()
     with torch.no_grad():
-        model.test_step(batch(config, side, training=False))
+        model.test_step(data)
+
+
+def train_and_predict(path: Path, side: int, config: Config | None = None) -> None:
+    config = config or Config.fromfile(path)
+    if isinstance(teacher := config.model.get("teacher_config"), str):
+        config.model.teacher_config = Config.fromfile(path.parents[2] / teacher)
+        shrink(config.model.teacher_config.model)
+    model = built(config)
+    # Untrained, QueryInst moves boxes off the image, where pasting masks fails.
+    if config.model.type == "QueryInst":
+        for head in model.roi_head.bbox_head:
+            torch.nn.init.normal_(head.fc_reg.weight, std=1e-3)
+
+    # Trackers that only wrap a detector are trained as that detector.
+    if config.model.type in ("ByteTrack", "OCSORT", "DeepSORT", "StrongSORT"):
+        model.detector.data_preprocessor = MODELS.build(
+            {"type": "DetDataPreprocessor", "mean": [128] * 3, "std": [58] * 3}
+        )
+        images = Config(config.to_dict() | {"model": config.model.detector})
+        train(model.detector, batch(images, side, training=True))
+    else:
+        train(model, batch(config, side, training=True))
+    predict(model, batch(config, side, training=False))
