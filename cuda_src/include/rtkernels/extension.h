@@ -12,3 +12,9 @@
 #include <rtkernels/host/cuda_runtime.h>
 #include <rtkernels/host/dialects.h>
 #include <rtkernels/host/language.h>
+
+// NVRTC defines `assert` before it has seen a source's macros.
+#ifdef NDEBUG
+#undef assert
+#define assert(...) static_cast<void>(0)
+#endif
