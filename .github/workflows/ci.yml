@@ -49,4 +49,4 @@ jobs:
       - if: runner.os == 'macOS'
         run: >-
           python -m pytest -q @tests/portable.txt -k "not emulator"
-          --deselect tests/runtime/test_nvrtc.py --deselect tests/runtime/ptx
+          --deselect tests/runtime/test_nvrtc.py --deselect tests/runtime/ptx --deselect tests/cpp_extension

@@ -20,6 +20,7 @@ def test_a_source_that_insists_on_cuda(old, place, count, capsys):
     assert torch.equal(y, x * 3) and capsys.readouterr() == ("", "")
 
 
+@pytest.mark.posix  # its source takes `long` for int64, as many do
 def test_one_argument_on_each_device(old, place):
     x, keep = torch.randn(100, device=place), torch.zeros(100, dtype=torch.long)
     assert torch.equal(keep[: old.indices_above(x, keep, 0.5)], (x > 0.5).nonzero()[:, 0].cpu())
@@ -125,6 +126,7 @@ def test_threads(old):
         assert list(pool.map(lambda n: _scaled(old, n), range(200))) == [500 * n for n in range(200)]
 
 
+@pytest.mark.posix
 def test_a_child_forked_while_another_thread_is_in_a_call(old):
     lock = old.scale.overloads[0].function.extension.lock
     child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(_scaled(old, 2) != 1000))

@@ -162,6 +162,14 @@ CALLS = {
             torch.arange(n) % 2,
         ),
     ),
+    "splat": (
+        lambda rows, points, weights: rtkernels.splat(rows, points, (5, 6), weights, border="wrap"),
+        lambda n: (torch.randn(2, n, 2, 4), torch.rand(2, n, 2, 3, 2) * 5, torch.randn(2, n, 2, 3)),
+    ),
+    "correlate": (
+        lambda query, v, points: rtkernels.correlate(query, v, points, method="cubic"),
+        lambda n: (torch.randn(2, n, 2, 4), torch.randn(2, 5, 6, 2, 4), torch.rand(2, n, 2, 3, 2) * 5),
+    ),
     "iou": (lambda a, b: rtkernels.box_iou_rotated(a, b), lambda n: (boxes(n), boxes(3))),
     "aligned_iof": (
         lambda a, b: rtkernels.box_iou_rotated(a, b, "iof", True, False),

@@ -84,5 +84,10 @@ class Registers:
                     home.set(mask & active | home.get() & ~active if register in kept else mask)
                 else:
                     value = value.as_kind(home.kind)
-                    home.set(active.as_truths().choose(value, home.get()) if register in kept else value)
+                    if register in kept:
+                        # If LLVM could see the old value, it would use a masked store, which AMD's CPUs
+                        # run many times more slowly than a blend.
+                        old = home.pointer.load(home.kind, home.width, volatile=register in self._lasting)
+                        value = active.as_truths().choose(value, old)
+                    home.set(value)
         self._latest, self._changed = {}, {}

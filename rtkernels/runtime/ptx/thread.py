@@ -38,6 +38,7 @@ class Body:
     frame: dict[Variable, int]  # the offsets of its local variables, and of what it passes to calls
     outgoing: int  # where the latter begin
     read: set[Register]  # those that any instruction reads
+    saturated: set[Register]  # those that only ever hold a float from 0 to 1
     frame_bytes: int = 0
     frame_stride: int = 0
     lanes: Lanes | None = None

@@ -152,7 +152,12 @@ def _body(function: Function, statements: list[Statement]) -> Body:
     own = [each for each in dict.fromkeys(own) if each not in outgoing and each not in function.parameters]
     offsets, end = syntax.packed(own)
     read = {register for each in instructions for register in each.read}
-    body = Body(function, blocks, dict(zip(own, offsets, strict=True)), end + -end % 32, read)
+    clamping = {
+        each for each in instructions if "sat" in each.modifiers and each.modifiers[-2:] == ["f32"] * 2
+    }
+    saturated = {register for each in clamping for register in each.written}
+    saturated -= {register for each in instructions if each not in clamping for register in each.written}
+    body = Body(function, blocks, dict(zip(own, offsets, strict=True)), end + -end % 32, read, saturated)
     for call in calls:
         offsets, last = syntax.packed(call.operands[1], body.outgoing)
         body.frame.update(zip(call.operands[1], offsets, strict=True))

@@ -335,6 +335,17 @@ def test_modifiers_and_comparisons(mode):
         ("mul.ftz.f32", "f32", two, lambda a, b: flush(product(flush(a), flush(b)))),
         ("mul.sat.f32", "f32", two, lambda a, b: min(product(a, b), 1.0) if product(a, b) > 0 else 0.0),
         ("max.NaN.f32", "f32", two, lambda *x: math.nan if any(map(math.isnan, x)) else extreme(max, *x)),
+        *[
+            (
+                f".reg .f32 t; cvt.sat.f32.f32 t, %1; fma.{way}.f32 %0, t, 0f437C0000, 0f4B400001;",
+                "f32",
+                one,
+                lambda x, way=way: exactly(fused, "f32", way)(
+                    min(x, 1.0) if x > 0 else 0.0, 252.0, 12582913.0
+                ),
+            )
+            for way in ("rm", "rp")
+        ],
         ("copysign.f32", "f32", two, lambda a, b: math.copysign(b, a)),
         ("cvt.rmi.f32.f32", "f32", one, lambda x: float(np.floor(x))),
         ("cvt.f32.f16", "f32", ["f16"], float),

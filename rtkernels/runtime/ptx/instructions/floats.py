@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import struct
 from collections.abc import Callable, Sequence
 from functools import reduce
 from math import inf, nan
@@ -11,6 +12,7 @@ from rtkernels.runtime.ptx.instructions import approximations, rounding
 from rtkernels.runtime.ptx.instructions.rounding import DIRECTIONS, HALVES, Exact, is_nan
 from rtkernels.runtime.ptx.instructions.step import Step, Table
 from rtkernels.runtime.ptx.llvm import Value
+from rtkernels.runtime.ptx.syntax import encoded
 
 
 def is_float(kind: str) -> bool:
@@ -47,6 +49,8 @@ def _of(plain: Callable[..., Value], exact: Callable[..., Exact] | None = None) 
 
     def one(step: Step, kind: str, sources: Sequence[Value]) -> Value:
         direction = step.has(*DIRECTIONS) if exact else ""
+        if direction and _adds_a_fraction(step):
+            return clamped(step, rounding.fused_near_addend(direction, *sources))
         # A float has enough bits that rounding it again to a half is harmless, but for a fused sum.
         if exact and (direction or (kind in HALVES and len(sources) == 3)):
             result = _exactly(step, exact, kind, direction, sources)
@@ -68,6 +72,16 @@ def _of(plain: Callable[..., Value], exact: Callable[..., Exact] | None = None) 
         step.write(packed([rounding.flushed(x, kind) for x in results] if step.has("ftz") else results))
 
     return lower
+
+
+def _adds_a_fraction(step: Step) -> bool:
+    """Whether it is `a * b + c` with a from 0 to 1, and constants 1 ≤ b ≤ c / 2. Every `expf` has one."""
+    if step.kind != "f32" or len(step.sources) != 3 or step.sources[0] not in step.thread.body.saturated:
+        return False
+    if not all(isinstance(each, int) for each in step.sources[1:]):
+        return False
+    b, c = struct.unpack("ff", struct.pack("II", *[encoded(each, "f32") for each in step.sources[1:]]))
+    return 1 <= b <= c / 2 < 2.0**100
 
 
 def _exactly(

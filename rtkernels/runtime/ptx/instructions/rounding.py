@@ -110,6 +110,12 @@ def rounded(head: Value, tail: Value, kind: str, direction: str) -> Value:
     return _stepped(nearest.as_integer(), error, direction).as_kind(nearest.kind)
 
 
+def fused_near_addend(direction: str, a: Value, b: Value, c: Value) -> Value:
+    """`a * b + c` in floats, where that is within a factor of two of c. Their difference is then exact."""
+    nearest = a.intrinsic("fma", b, c)
+    return _stepped(nearest.as_integer(), a.intrinsic("fma", b, c - nearest), direction).as_kind("float")
+
+
 def half_of(x: Value, kind: str, direction: str) -> Value:
     bits = narrowed(x, kind)
     return _stepped(bits, x - widened(bits, kind), direction) if direction else bits
