@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import torch
 
 import rtkernels.compat
+from rtkernels.ops.boxes import cpu_soft_nms
 
 # Each with the script that runs its configs, and the modules that all of them would load.
 ZOOS = {
@@ -108,6 +109,9 @@ def act_as_on_cuda(met: set[str]) -> None:
     for name, function in list(vars(_ext).items()):
         if not name.startswith("__"):
             setattr(_ext, name, noting(name, function))
+    # mmcv's wrappers of these are replaced whole, so they never reach its extension.
+    for owner, name in (rtkernels, "nms_quadri"), (cpu_soft_nms, "soft_nms"), (cpu_soft_nms, "nms_match"):
+        setattr(owner, name, noting(name, getattr(owner, name)))
 
 
 def run_in_child(zoo: str, config: Path, log: Path, parent: Connection) -> None:

@@ -19,12 +19,14 @@ def _is_plain_call(tensors: list[Any]) -> bool:
     """Traces keep torchvision's operator, which their consumers know. Autocast keeps its rules for dtypes."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
         return False
+    from rtkernels.torch import private  # late, since the package registers our own operators
+
     return (
         all(
             type(each) in (Tensor, torch.nn.Parameter) and each.is_cpu and each.dtype == tensors[0].dtype
             for each in tensors
         )
-        and not torch._C._len_torch_dispatch_stack()
+        and not private.dispatch_mode_count()
     )
 
 

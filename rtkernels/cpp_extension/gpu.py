@@ -22,8 +22,11 @@ _NEWEST_ARCHITECTURE = 90
 
 @cache
 def count() -> int:
-    """Asked of torch's C++, since a program that runs on the CPU may have patched `torch.cuda`."""
-    return torch._C._cuda_getDeviceCount() if torch.version.cuda else 0
+    if not torch.version.cuda:
+        return 0
+    from rtkernels.torch import private  # late, since the package registers our own operators
+
+    return private.gpu_count()
 
 
 def current() -> int:

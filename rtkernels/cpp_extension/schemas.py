@@ -28,8 +28,10 @@ class Overload(NamedTuple):
 @cache
 def _overload_names() -> dict[str, list[str]]:
     """The dispatcher's. `torch.ops.aten` also has TorchScript's, such as one that adds two integers."""
+    from rtkernels.torch import private  # late, since the package registers our own operators
+
     found: dict[str, list[str]] = {}
-    for full in sorted(torch._C._dispatch_get_all_op_names()):
+    for full in sorted(private.dispatcher_operator_names()):
         if full.startswith("aten::"):
             name, _, overload = full[6:].partition(".")
             found.setdefault(name, []).append(overload or "default")

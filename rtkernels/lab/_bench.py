@@ -53,7 +53,8 @@ class _Race:
         def runner(call: Call) -> Callable[[], Any]:
             return candidate.narrowed(call).runner(self.backward, candidate.function(call))
 
-        row.emulated, counted = True, count(self.label, self.calls, runner)
+        with rtkernels.backend("emulator"):  # the fast mode counts nothing
+            row.emulated, counted = True, count(self.label, self.calls, runner)
         self.remarks += counted.remarks
         if counted.by_kernel:
             row.sectors, row.atomics, row.bank_conflicts = Counts.total(counted.by_kernel.values())

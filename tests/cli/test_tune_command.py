@@ -227,7 +227,7 @@ def test_only_the_named_gpu_is_opened(monkeypatch):
     gpus = mock.Mock(device_count=lambda: 2, current_device=lambda: getattr(thread, "gpu", 0))
     gpus.set_device = lambda device: setattr(thread, "gpu", torch.device(device).index)
     for module in ("verify.backends", "cli.tune", "tune.tuner"):
-        monkeypatch.setattr(f"rtkernels.{module}.cuda", driver)
+        monkeypatch.setattr(f"rtkernels.{module}.gpu", driver)
     monkeypatch.setattr(torch, "cuda", gpus)
     monkeypatch.setattr("importlib.metadata.packages_distributions", dict)
     backend, device, _ = command._target("cuda:1")

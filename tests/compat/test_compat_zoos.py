@@ -17,7 +17,7 @@ MEETS = {
     "mmdet/carafe": "carafe_backward",
     "mmdet/dcn/faster-rcnn_r50_fpn_dpool_1x_coco.py": "deform_roi_pool_backward",
     "mmdet/dyhead": "ModulatedDeformConv2d",
-    "mmdet/faster_rcnn/faster-rcnn_r50_fpn_soft-nms_1x_coco.py": "softnms",
+    "mmdet/faster_rcnn/faster-rcnn_r50_fpn_soft-nms_1x_coco.py": "soft_nms",
     "mmdet/guided_anchoring": "MaskedConv2d",
     "mmdet/pisa": "nms_match",
     "mmdet/strong_baselines": "sync_bn_backward_data",

@@ -1,6 +1,7 @@
 """docs/architecture.md's steps for a new operator, taken in a copy of the project. toy/ has the new files."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -46,4 +47,4 @@ def test_two_folders_and_a_public_name_make_an_operator_that_conforms(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr
-    assert int(done.stdout.splitlines()[-1].split(" passed")[0]) > 40
+    assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) > 40

@@ -60,5 +60,6 @@ def test_no_other_file_names_a_private_part_of_torch():
         x.name
         for x in package.rglob("*.py")
         if re.search(r"\btorch(?!\.ops)(\.\w+)*\._[a-zA-Z]", x.read_text())
+        and x.parent.name != "_cpu_mode"  # its job is to patch torch
     }
     assert named == {"private.py", "untraced.py"}  # the latter only looks whether dynamo is loaded

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -10,7 +9,7 @@ import time
 import numpy as np
 
 import rtkernels
-from rtkernels.runtime.cuda import source
+from rtkernels.runtime.cuda import source, toolkit
 
 moment, reached = sys.argv[1], threading.Event()
 
@@ -36,7 +35,7 @@ first = call
 if moment == "import":
     sys.addaudithook(lambda event, details: event == "import" and details[0] == "llvmlite" and hold_up())
 elif moment == "build":
-    hold_up_in(subprocess.Popen, "communicate")
+    hold_up_in(toolkit.library(), "nvrtcCompileProgram")
 elif moment == "signature":
     hold_up_in(source, "signature")
 else:

@@ -50,7 +50,7 @@ def test_an_installed_copy_runs_the_demo(tmp_path, sources, origin):
         (package,) = tmp_path.glob("rtkernels-*-py3-none-any.whl")
         names = zipfile.ZipFile(package).namelist()
         assert {f"rtkernels/{x.relative_to(ROOT)}" for x in ROOT.glob("cuda_src/**/*.*")} <= set(names)
-        assert "rtkernels/runtime/emulator/scheduler.cpp" in names
+        assert "rtkernels/runtime/ptx/support/scheduler.cu" in names
     else:
         identity = (
             "-c",
