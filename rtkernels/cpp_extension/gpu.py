@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from rtkernels.cpp_extension import machine_code
+from rtkernels.cpp_extension.private import gpu_count
 from rtkernels.runtime import ptx
 from rtkernels.runtime.cuda import gpu, nvrtc
 
@@ -22,11 +23,7 @@ _NEWEST_ARCHITECTURE = 90
 
 @cache
 def count() -> int:
-    if not torch.version.cuda:
-        return 0
-    from rtkernels.torch import private  # late, since the package registers our own operators
-
-    return private.gpu_count()
+    return gpu_count()
 
 
 def current() -> int:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rtkernels.cpp_extension.private import dispatcher_operator_names
+
 OPTIONS = "TensorOptions"
 _OPTIONS_AFTER_DTYPE = ("layout", "device", "pin_memory")
 
@@ -28,10 +30,8 @@ class Overload(NamedTuple):
 @cache
 def _overload_names() -> dict[str, list[str]]:
     """The dispatcher's. `torch.ops.aten` also has TorchScript's, such as one that adds two integers."""
-    from rtkernels.torch import private  # late, since the package registers our own operators
-
     found: dict[str, list[str]] = {}
-    for full in sorted(private.dispatcher_operator_names()):
+    for full in sorted(dispatcher_operator_names()):
         if full.startswith("aten::"):
             name, _, overload = full[6:].partition(".")
             found.setdefault(name, []).append(overload or "default")

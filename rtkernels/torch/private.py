@@ -1,6 +1,6 @@
 """Every private name of torch's that we use, each with what happens in a release that lacks it.
 
-Only `compat/_cpu_mode`, whose job is to patch torch, names any others.
+The only others are in `cpp_extension/private.py`, and in `compat/_cpu_mode`, whose job is to patch torch.
 """
 
 from __future__ import annotations
@@ -37,16 +37,8 @@ TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 # Keeps the GPU busy for some cycles, so that a timing's launches queue up and leave no gaps.
 keep_gpu_busy = _find("cuda._sleep") or (lambda cycles: None)
 
-# Asked of C++, since a program that runs on the CPU may have patched `torch.cuda`.
-gpu_count = _find("_C._cuda_getDeviceCount") or torch.cuda.device_count
 # If torch does not tell, a mode is taken to be active.
 dispatch_mode_count = _find("_C._len_torch_dispatch_stack") or (lambda: 1)
-
-
-def dispatcher_operator_names() -> list[str]:
-    """Without it, extensions cannot be loaded."""
-    return torch._C._dispatch_get_all_op_names()
-
 
 _storage_use_count, _graph_task = _find("_C._storage_Use_Count"), _find("_C._current_graph_task_id")
 

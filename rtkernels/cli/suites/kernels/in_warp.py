@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import warp as wp
 
+wp.config.log_level = wp.LOG_ERROR  # or its messages would break up the table
+
 
 @wp.kernel(enable_backward=False)
 def splat(
