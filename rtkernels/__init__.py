@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rtkernels._api import *  # noqa: F403
     from rtkernels.torch.modules import *  # type: ignore[no-redef]  # noqa: F403
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 # ruff: noqa: F405
 __all__ = [
     "DeformConv2d",

@@ -162,6 +162,10 @@ CALLS = {
             torch.arange(n) % 2,
         ),
     ),
+    "sample_at_fixed_points": (
+        lambda v, points: rtkernels.sample(v, points.detach()),
+        lambda n: (torch.randn(2, 5, 6, 2, 4), torch.rand(2, n, 2, 3, 2) * 5),
+    ),
     "splat": (
         lambda rows, points, weights: rtkernels.splat(rows, points, (5, 6), weights, border="wrap"),
         lambda n: (torch.randn(2, n, 2, 4), torch.rand(2, n, 2, 3, 2) * 5, torch.randn(2, n, 2, 3)),
